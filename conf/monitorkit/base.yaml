@@ -1,0 +1,17 @@
+# @package _global_
+# The callback, with no monitors.
+monitorkit:
+  every: 10  # how often observers look, unless they set their own `every`
+
+monitors: {}
+
+callbacks:
+  monitorkit:
+    _target_: monitorkit.MonitorOrchestrator
+    monitors: ${monitors}
+    every: ${monitorkit.every}
+    dir: null
+    backend: auto
+    max_keys: 2000
+    on_error: warn
+    dry_run: false

@@ -1,0 +1,5 @@
+# @package _global_
+# A few charts that suit any model. Observes only.
+defaults:
+  - base
+  - /monitors: [grad_norm, param_norm]
