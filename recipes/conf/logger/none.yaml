@@ -1,0 +1,3 @@
+# @package _global_
+# Readings still go to monitorkit's own record.
+logger: false
