@@ -1,0 +1,50 @@
+"""Every private torch or Lightning name that monitorkit relies on. `tests/test_compat.py` fails when one moves."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.loggers import WandbLogger
+    from torch.optim import Optimizer
+
+
+def foreach_norm(tensors: Sequence[Tensor], order: float) -> tuple[Tensor, ...]:
+    """Each tensor's norm, accumulated in float64 by one multi-tensor kernel."""
+    return torch._foreach_norm(list(tensors), order, dtype=torch.float64)
+
+
+def logger_step(trainer: Trainer) -> int:
+    """The x-axis of `self.log` in training. Unlike `global_step`, it rises once per batch with several optimizers."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def is_accumulating(trainer: Trainer) -> bool:
+    """Whether more micro-batches follow the current one before the optimizer steps."""
+    return trainer.fit_loop._should_accumulate()
+
+
+def callback_metrics(trainer: Trainer) -> dict[str, Any]:
+    """The dict behind `trainer.callback_metrics`. The property computes the module's metrics, and may synchronise."""
+    return trainer._logger_connector._callback_metrics
+
+
+def is_unscaled(scaler: Any, optimizer: Optimizer) -> bool:
+    """Whether `scaler.unscale_(optimizer)` has run in this step."""
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    return state is not None and state["stage"].name != "READY"
+
+
+def wandb_key(logger: WandbLogger, key: str) -> str:
+    """The name under which the logger sends a metric."""
+    return f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}{key}" if logger._prefix else key
+
+
+def wandb_axis(logger: WandbLogger) -> str:
+    """The metric that holds the step of each row."""
+    return "global_step" if logger._wandb_init.get("sync_tensorboard") else "trainer/global_step"

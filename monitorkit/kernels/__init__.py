@@ -1,0 +1,1 @@
+"""Tensors to summaries. Knows nothing of Lightning, Hydra or W&B."""

@@ -1,0 +1,72 @@
+"""Summaries of many tensors in a number of launches that depends on their bytes, not on how many they are."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from monitorkit.compat import foreach_norm
+from monitorkit.devices import upload
+from monitorkit.kernels.blocks import blocks
+from monitorkit.kernels.rows import summarize_rows
+from monitorkit.stats.summary import Summary, concat
+
+# Elements per pack. A pack and its float64 temporaries take up to 40 bytes an element.
+PACK = 1 << 20
+
+# The fields that torch has a multi-tensor kernel for: field -> (order of the norm, power to raise it to).
+NORMS = {"pow1": (1.0, 1), "pow2": (2.0, 2), "absmax": (math.inf, 1)}
+
+
+def by_norms(tensors: Sequence[Tensor], fields: Collection[str]) -> tuple[Summary, list[int]]:
+    """One multi-tensor norm per field, read in place and accumulated in float64. Each tensor gives one row."""
+    out = {"count": upload([tensor.numel() for tensor in tensors], tensors[0].device)}
+    for field in NORMS.keys() & fields:
+        order, power = NORMS[field]
+        out[field] = torch.stack(foreach_norm(tensors, order)) ** power
+    return out, [1] * len(tensors)
+
+
+def by_packing(tensors: Sequence[Tensor], fields: Collection[str]) -> tuple[Summary, list[int]]:
+    """Lays the tensors out as padded rows of a matrix, a pack at a time. Also returns each tensor's row count."""
+    sizes = [tensor.numel() for tensor in tensors]
+    width = min(4096, max(32, 1 << (sum(sizes) // len(sizes) // 4).bit_length()))
+    row_counts = [0] * len(tensors)
+
+    def packs() -> Iterator[list[Tensor]]:
+        pack: list[Tensor] = []
+        used = 0
+        for i, tensor in enumerate(tensors):
+            for block in blocks(tensor, PACK):
+                rows = -(-block.numel() // width)
+                if pack and (used + rows) * width > PACK:
+                    yield pack
+                    pack, used = [], 0
+                pack.append(block)
+                used += rows
+                row_counts[i] += rows
+        yield pack
+
+    return concat([_summarize_pack(pack, width, fields) for pack in packs()]), row_counts
+
+
+def _summarize_pack(pack: list[Tensor], width: int, fields: Collection[str]) -> Summary:
+    sizes = tuple(block.numel() for block in pack)
+    gaps = {-size % width for size in sizes} - {0}
+    if not gaps:
+        return summarize_rows((torch.cat(pack) if len(pack) > 1 else pack[0]).view(-1, width), fields)
+    filler = pack[0].new_empty(width)
+    padding = {0: (), **{gap: (filler[:gap],) for gap in gaps}}
+    rows = torch.cat(
+        [part for block, size in zip(pack, sizes, strict=True) for part in (block, *padding[-size % width])]
+    )
+    keep = torch.arange(width, device=rows.device) < _row_lengths(sizes, width, rows.device)
+    return summarize_rows(rows.view(-1, width), fields, keep)
+
+
+@lru_cache(maxsize=512)
+def _row_lengths(sizes: tuple[int, ...], width: int, device: torch.device) -> Tensor:
+    lengths = [min(width, size - start) for size in sizes for start in range(0, size, width)]
+    return upload(lengths, device, torch.int64)[:, None]

@@ -1,0 +1,122 @@
+"""Summaries of large CPU tensors: float32 passes over blocks that stay in cache.
+
+The values are on the host already, so each block is checked as it is measured. The rare block that float32 cannot
+describe (non-finite, or with squares out of its range) is measured again in float64.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from monitorkit.kernels.blocks import FLOATS, blocks
+from monitorkit.kernels.rows import summarize_rows
+from monitorkit.stats.summary import Summary, centred
+
+BLOCK = 1 << 19
+
+# A float32 sum of squares is kept this short. `torch.dot` over 2^18 equal values is already 2e-4 off.
+_RUN = 1024
+# Below this mean square, the squares that underflowed could matter.
+_SMALLEST_MEAN_SQUARE = 1e-32
+
+
+class _OutOfRange(Exception):
+    """float32 arithmetic would misreport this block."""
+
+
+def by_blocks(tensors: Sequence[Tensor], fields: Collection[str]) -> tuple[Summary, list[int]]:
+    """A summary row per block. Also returns each tensor's row count."""
+    # A lone pass with no temporaries gains nothing from the cache, and is faster in one piece.
+    streaming = tensors[0].dtype == torch.float32 and all(t.is_contiguous() for t in tensors) and _one_pass(fields)
+    scratch = torch.empty(3, 0 if streaming else BLOCK, dtype=torch.float32, device="cpu")
+    measured = [
+        [row for block in blocks(tensor, 1 << 30 if streaming else BLOCK) for row in _rows(block, fields, scratch)]
+        for tensor in tensors
+    ]
+    columns = [[row[field] for rows in measured for row in rows] for field in fields]
+    table = torch.tensor(columns, dtype=torch.float64, device="cpu")
+    return dict(zip(fields, table.unbind(), strict=True)), [len(rows) for rows in measured]
+
+
+def _one_pass(fields: Collection[str]) -> bool:
+    return {*fields} <= {"count", "pow2"} or {*fields} <= {"count", *_FROM_EXTREMES}
+
+
+_FROM_EXTREMES = ("min", "max", "absmax", "nans", "infs")
+
+
+def _rows(block: Tensor, fields: Collection[str], scratch: Tensor) -> list[dict[str, float]]:
+    try:
+        row = _measure(block, fields, scratch)
+    except _OutOfRange:
+        return [_measure_exactly(part, fields) for part in block.split(BLOCK)]
+    rest = [field for field in fields if field not in row]
+    return [row | _measure_exactly(block, rest) if rest else row]
+
+
+def _measure_exactly(block: Tensor, fields: Collection[str]) -> dict[str, float]:
+    return {field: value.tolist()[0] for field, value in summarize_rows(block[None], fields).items()}
+
+
+def _measure(x: Tensor, fields: Collection[str], scratch: Tensor) -> dict[str, float]:
+    """Those of the fields that have a fast form."""
+    n = x.numel()
+    if x.dtype == torch.float64:
+        raise _OutOfRange
+    if x.dtype != torch.float32:
+        assert x.dtype in FLOATS
+        x = scratch[2, :n].copy_(x)
+    out: dict[str, float] = {"count": n}
+    if any(field in fields for field in _FROM_EXTREMES):
+        low, high = map(_finite, x.aminmax())
+        out |= {"min": low, "max": high, "absmax": max(-low, high) + 0.0, "nans": 0, "infs": 0}
+    if "mean" in fields:
+        out["mean"] = _finite(x.sum()) / n
+    if "m2" in fields:
+        out |= _moments(x, out["mean"], "m4" in fields, scratch)
+        out["pow2"] = out["m2"] + n * out["mean"] ** 2
+    elif "pow2" in fields:
+        out["pow2"] = _sum_of_squares(x)
+    if "pow1" in fields:
+        out["pow1"] = _finite(torch.abs(x, out=scratch[0, :n]).sum())
+    if "zeros" in fields:
+        out["zeros"] = _finite(torch.eq(x, 0, out=scratch[0, :n]).sum())
+    return out
+
+
+def _moments(x: Tensor, rough_mean: float, higher: bool, scratch: Tensor) -> dict[str, float]:
+    n = x.numel()
+    pivot = torch.tensor(rough_mean, dtype=torch.float32, device="cpu")
+    deviation = torch.sub(x, pivot, out=scratch[0, :n])
+    delta = _finite(deviation.sum()) / n
+    moments = {"m2": _sum_of_squares(deviation)}
+    if delta**2 > moments["m2"] / n / 2:
+        raise _OutOfRange  # the spread is below the pivot's rounding error, so centring would cancel
+    if higher:
+        # Fourth powers leave float32's range early, so they are taken in units of the variance.
+        unit = moments["m2"] / n or 1.0
+        square = torch.addcmul(pivot.new_zeros(()), deviation, deviation, value=1 / unit, out=scratch[1, :n])
+        moments["m4"] = _sum_of_squares(square) * unit**2
+        moments["m3"] = _finite(torch.dot(square, deviation)) * unit
+    return {"mean": _finite(pivot) + delta, **centred(float(n), delta, moments)}
+
+
+def _sum_of_squares(x: Tensor) -> float:
+    n = x.numel()
+    tail = n % _RUN
+    runs = (x[: n - tail] if tail else x).view(-1, _RUN)
+    total = _finite(torch.linalg.vector_norm(torch.linalg.vector_norm(runs, dim=1), dtype=torch.float64)) ** 2
+    if tail:
+        total += _finite(torch.linalg.vector_norm(x[n - tail :], dtype=torch.float64)) ** 2
+    if total < n * _SMALLEST_MEAN_SQUARE and any(map(_finite, x.aminmax())):
+        raise _OutOfRange
+    return total
+
+
+def _finite(scalar: Tensor) -> float:
+    value: float = scalar.tolist()  # type: ignore[assignment]
+    if not math.isfinite(value):
+        raise _OutOfRange
+    return value
