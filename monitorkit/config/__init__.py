@@ -1,0 +1,1 @@
+"""YAML or plain dicts to frozen, validated specs. Imports no torch."""

@@ -1,0 +1,110 @@
+"""Reading monitors and orchestrator options. Faults are collected, never raised, so that one error can list all."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from monitorkit.config import values
+from monitorkit.config.checks import check_monitor
+from monitorkit.config.expression import parse_expression
+from monitorkit.config.spec import KEYED_LISTS, Config, MonitorSpec, Options
+from monitorkit.config.values import Parser, choice, integer, several
+from monitorkit.errors import Fault, suggest
+from monitorkit.hooks import HOOKS
+from monitorkit.paths import CONF_DIR
+from monitorkit.sources.catalog import SOURCES
+
+GROUPINGS = ("total", "block", "module", "tensor")
+
+
+def _grouping(value: Any) -> str | re.Pattern[str]:
+    if (name := str(value).strip().lower()) in GROUPINGS:
+        return name
+    pattern = values.regex(value)
+    if not pattern.groups:
+        raise ValueError(f"neither a grouping nor a regex with a (capture). {suggest(name, GROUPINGS)}")
+    return pattern
+
+
+MONITOR_FIELDS: dict[str, Parser[Any]] = {
+    "source": choice("source", SOURCES),
+    "stats": several(parse_expression, required=True),
+    "layers": several(values.regex),
+    "exclude": several(values.regex),
+    "types": several(lambda value: value.__name__ if isinstance(value, type) else values.text(value)),
+    "trainable": values.boolean,
+    "optional": values.boolean,
+    "group_by": several(_grouping, required=True),
+    "hook": several(choice("hook", HOOKS), required=True),
+    "every": integer(1),
+    "start": integer(0),
+    "stop": integer(0),
+    "log_every": integer(1),
+    "over": choice("period", ("step", "epoch", "run")),
+    "reduce": choice("reduction", ("pool", "mean")),
+    "to": several(choice("destination", ("charts", "file")), required=True),
+}
+
+_OPTIONS: dict[str, Parser[Any]] = {
+    "dir": lambda value: Path(value).expanduser(),
+    "backend": choice("backend", ("auto", "torch")),
+    "every": integer(1),
+    "max_keys": integer(1),
+    "on_error": choice("policy", ("warn", "raise")),
+    "dry_run": values.boolean,
+}
+
+
+def parse_config(monitors: object, raw_options: Mapping[str, Any]) -> Config:
+    faults: list[Fault] = []
+    options = Options(**values.parse_fields(raw_options, _OPTIONS, "callbacks.monitorkit", faults))
+    specs = _parse_monitors(monitors, options, faults)
+    return Config(tuple(specs), options, tuple(faults))
+
+
+def _parse_monitors(raw: object, options: Options, faults: list[Fault]) -> list[MonitorSpec]:
+    """The monitors that are on. A bad field falls back to its default, so the model can still be checked."""
+    if raw is None:
+        return []
+    if not isinstance(raw, Mapping):
+        faults.append(Fault("monitors", raw, "expected a mapping from each monitor's name to its fields"))
+        return []
+    specs = (_parse_monitor(str(name), raw[name], options, faults) for name in raw if raw[name] is not None)
+    return [spec for spec in specs if spec is not None]
+
+
+def _parse_monitor(name: str, raw: object, options: Options, faults: list[Fault]) -> MonitorSpec | None:
+    path = f"monitors.{name}"
+    if not isinstance(raw, Mapping):
+        faults.append(Fault(path, raw, "expected the monitor's fields, or null to switch it off"))
+        return None
+    if "/" in name:
+        faults.append(Fault(path, name, "a monitor's name cannot hold a slash, which separates the parts of a key"))
+    fields = values.parse_fields(raw, MONITOR_FIELDS, path, faults)
+    faulty = {fault.path for fault in faults}
+    for required in ("source", "stats"):
+        if required not in fields and f"{path}.{required}" not in faulty:
+            faults.append(Fault(f"{path}.{required}", None, f"this field is required.{_misspelt(name)}"))
+    if "source" not in fields:
+        return None
+
+    fields["listed"] = frozenset(key for key in KEYED_LISTS if key in fields and values.is_list(raw[key]))
+    fields.setdefault("stats", ())
+    hooks = fields.setdefault("hook", SOURCES[fields["source"]].hooks[:1])
+    looks_always = fields.get("over", "step") != "step" or all(HOOKS[hook].clock != "step" for hook in hooks)
+    every = fields.setdefault("every", 1 if looks_always else options.every)
+    fields.setdefault("log_every", every)
+    spec = MonitorSpec(name=name, **fields)
+    # A default that stands in for a bad field must not cause faults of its own.
+    faults.extend([fault for fault in check_monitor(spec) if fault.path not in faulty])
+    return spec
+
+
+def _misspelt(name: str) -> str:
+    """`++monitors.typo.every=1` makes a new, incomplete monitor where the user meant to tune a shipped one."""
+    shipped = sorted(file.stem for file in (CONF_DIR / "monitors").glob("*.yaml"))
+    if name in shipped:
+        return f" To use the shipped monitor, add +monitors=[{name}]."
+    near = suggest(name, shipped)
+    return f" {near}" if near.startswith("Did") else ""

@@ -1,0 +1,84 @@
+"""The validated form of a config."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from monitorkit.config.expression import Expression
+from monitorkit.errors import Fault
+
+
+@dataclass(frozen=True)
+class MonitorSpec:
+    """One monitor, with every default filled in. `docs/monitors.md` explains the fields.
+
+    Attributes:
+        listed: The fields that were written as lists; those add their entry to the monitor's keys.
+    """
+
+    name: str
+    source: str
+    stats: tuple[Expression, ...]
+    hook: tuple[str, ...]
+    every: int
+    log_every: int
+    layers: tuple[re.Pattern[str], ...] = ()
+    exclude: tuple[re.Pattern[str], ...] = ()
+    types: tuple[str, ...] = ()
+    trainable: bool | None = None
+    optional: bool = False
+    group_by: tuple[str | re.Pattern[str], ...] = ("total",)
+    start: int = 0
+    stop: int | None = None
+    over: str = "step"
+    reduce: str = "pool"
+    to: tuple[str, ...] = ("charts",)
+    listed: frozenset[str] = frozenset()
+
+    def is_due(self, n: int) -> bool:
+        """True on the first step and on those that Lightning logs."""
+        return self.start <= n and (self.stop is None or n < self.stop) and self._on_beat(n, self.every)
+
+    def is_logged(self, n: int) -> bool:
+        return self._on_beat(n, self.log_every)
+
+    def _on_beat(self, n: int, period: int) -> bool:
+        return n == self.start or (n + 1) % period == 0
+
+    def path(self, field: str) -> str:
+        return f"monitors.{self.name}.{field}"
+
+    def resolved(self) -> dict[str, object]:
+        """The fields as plain data that reads back as the same monitor."""
+        fields = {key: _plain(value) for key, value in vars(self).items() if key not in ("name", "listed")}
+        return fields | {key: getattr(self, key)[0] for key in KEYED_LISTS if key not in self.listed}
+
+
+KEYED_LISTS = ("hook",)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, re.Pattern):
+        return value.pattern
+    return str(value) if isinstance(value, Expression) else value
+
+
+@dataclass(frozen=True)
+class Options:
+    dir: Path | None = None
+    backend: str = "auto"
+    every: int = 10
+    max_keys: int = 2000
+    on_error: str = "warn"
+    dry_run: bool = False
+
+
+@dataclass(frozen=True)
+class Config:
+    """All that the user wrote. `faults` wait here until the model is known, to be raised together with its own."""
+
+    monitors: tuple[MonitorSpec, ...]
+    options: Options
+    faults: tuple[Fault, ...]

@@ -1,0 +1,42 @@
+"""Faults in a config, and the one error that lists them all."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+
+@dataclass(frozen=True)
+class Fault:
+    path: str
+    value: object
+    problem: str
+
+    def __str__(self) -> str:
+        shown = f"'{self.value}'" if isinstance(self.value, str) else self.value
+        return f"{self.path} = {shown}: {self.problem}"
+
+
+class ConfigError(ValueError):
+    """The monitors cannot run as configured. The message has a line for every fault."""
+
+    @classmethod
+    def listing(cls, faults: Sequence[Fault]) -> "ConfigError":
+        lines = list(dict.fromkeys(f"  {fault}" for fault in faults))
+        return cls("\n".join([f"monitorkit found {plural(len(lines), 'fault')} in its config:", *lines]))
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def suggest(name: object, choices: Iterable[str], most: int = 30) -> str:
+    """A sentence with the valid names nearest to `name`, or with the valid names if none is near."""
+    choices = list(dict.fromkeys(choices))
+    if near := get_close_matches(str(name), choices):
+        return f"Did you mean {' or '.join(near)}?"
+    return f"Choose from: {abridge(choices, most)}." if choices else "There are none to choose from."
+
+
+def abridge(names: Sequence[str], most: int) -> str:
+    shown = ", ".join(names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"

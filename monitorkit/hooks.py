@@ -1,0 +1,65 @@
+"""Lightning's callback hooks, and what drives the schedule at each."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+STAGES = ("train", "validate", "test", "predict")
+_PREFIXES = {"train": "on_train", "validate": "on_validation", "test": "on_test", "predict": "on_predict"}
+
+
+@dataclass(frozen=True)
+class Hook:
+    """
+    Attributes:
+        stage: The loop that calls the hook, if only one does.
+        clock: What `every`, `start` and `stop` count there. A `once` hook always runs.
+        per_optimizer: The hook is read for each optimizer apart.
+        opens_window: Under accumulation the first micro-batch is read, not the last.
+    """
+
+    name: str
+    stage: str | None = None
+    clock: Literal["step", "epoch", "once"] = "once"
+    per_optimizer: bool = False
+    opens_window: bool = False
+
+
+def hook_name(stage: str, event: str) -> str:
+    """For example `on_validation_batch_end` for `validate` and `batch_end`."""
+    return f"{_PREFIXES[stage]}_{event}"
+
+
+def _loop(stage: str, *inside_batch: Hook) -> list[Hook]:
+    return [
+        Hook(hook_name(stage, "start"), stage),
+        Hook(hook_name(stage, "epoch_start"), stage, "epoch"),
+        Hook(hook_name(stage, "batch_start"), stage, "step", opens_window=True),
+        *inside_batch,
+        Hook(hook_name(stage, "batch_end"), stage, "step"),
+        Hook(hook_name(stage, "epoch_end"), stage, "epoch"),
+        Hook(hook_name(stage, "end"), stage),
+    ]
+
+
+_IN_ORDER = [
+    Hook("setup"),
+    Hook("on_load_checkpoint"),
+    Hook("on_fit_start", "train"),
+    Hook("on_sanity_check_start", "train"),
+    Hook("on_sanity_check_end", "train"),
+    *_loop(
+        "train",
+        Hook("on_before_zero_grad", "train", "step", per_optimizer=True, opens_window=True),
+        Hook("on_before_backward", "train", "step"),
+        Hook("on_after_backward", "train", "step", per_optimizer=True),
+        Hook("on_before_optimizer_step", "train", "step", per_optimizer=True),
+    ),
+    *_loop("validate"),
+    *_loop("test"),
+    *_loop("predict"),
+    Hook("on_save_checkpoint"),
+    Hook("on_exception"),
+    Hook("on_fit_end", "train"),
+    Hook("teardown"),
+]
+HOOKS = {hook.name: hook for hook in _IN_ORDER}

@@ -1,0 +1,1 @@
+"""Specs and a model to the dispatch table."""

@@ -1,0 +1,75 @@
+"""What a plan will read and log on the model as it stands, for the key limit and the printed plan."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from monitorkit.config.spec import Config, Options
+from monitorkit.errors import ConfigError, Fault, abridge
+from monitorkit.plan.compile import compile_plan
+from monitorkit.plan.job import Job, Plan
+from monitorkit.plan.layers import Inventory
+from monitorkit.sources.base import Reader
+
+
+@dataclass(frozen=True)
+class Outlook:
+    job: Job
+    layers: list[str]
+    keys: list[str]
+    bytes_read: int
+
+
+def checked_plan(
+    config: Config, model: nn.Module, readers: Mapping[str, Reader], optimizers: int
+) -> tuple[Plan, list[Outlook]]:
+    """The plan for a model, or one `ConfigError` with every fault, whether or not it took the model to see it."""
+    faults = list(config.faults)
+    plan = compile_plan(config.monitors, Inventory(model), optimizers, faults)
+    outlooks = _survey(plan, readers)
+    _check_keys(outlooks, config.options, faults)
+    if faults:
+        raise ConfigError.listing(faults)
+    return plan, outlooks
+
+
+def _survey(plan: Plan, readers: Mapping[str, Reader]) -> list[Outlook]:
+    """An outlook per job. Adds what it notices about the tensors to the plan's notes."""
+    outlooks = []
+    complex_layers: dict[str, None] = {}
+    for job in plan.jobs:
+        found = {}
+        for source, read in job.reads.items():
+            layers = list(dict.fromkeys(layer for group in read.admitted() for layer in group))
+            tensors = zip(layers, readers[source].expected(layers, read.probe), strict=True)
+            found[source] = {layer: tensor for layer, tensor in tensors if tensor is not None}
+        everything = [pair for tensors in found.values() for pair in tensors.items()]
+        complex_layers |= {layer.name: None for layer, tensor in everything if tensor.is_complex()}
+        own = found[job.spec.source]
+        groups = [name for name, layers in zip(job.groups, job.own_read.groups, strict=True) if own.keys() & layers]
+        outlooks.append(
+            Outlook(
+                job,
+                layers=[layer.name for layer in own],
+                keys=[f"{job.label}/{stat.key}/{group}" for stat in job.spec.stats for group in groups],
+                bytes_read=sum(tensor.numel() * tensor.element_size() for _, tensor in everything),
+            )
+        )
+    if complex_layers:
+        plan.notes.append(f"Stats of complex tensors describe their magnitudes: {abridge(list(complex_layers), 5)}")
+    return outlooks
+
+
+def _check_keys(outlooks: Sequence[Outlook], options: Options, faults: list[Fault]) -> None:
+    counts: dict[str, int] = {}
+    for outlook in outlooks:
+        if "charts" in outlook.job.spec.to:
+            counts[outlook.job.spec.name] = counts.get(outlook.job.spec.name, 0) + len(outlook.keys)
+    if (total := sum(counts.values())) > options.max_keys:
+        largest = [f"{name} ({count:,})" for name, count in sorted(counts.items(), key=lambda item: -item[1])]
+        problem = (
+            f"the monitors would log {total:,} keys: {abridge(largest, 3)}. "
+            "Narrow their layers, choose a coarser group_by, send them `to: file`, or raise the limit."
+        )
+        faults.append(Fault("callbacks.monitorkit.max_keys", options.max_keys, problem))
