@@ -1,0 +1,110 @@
+"""The one Lightning callback."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import nn
+
+from monitorkit.config.parse import parse_config
+from monitorkit.config.presets import compose_presets
+from monitorkit.devices import CPU
+from monitorkit.hooks import HOOKS, Hook
+from monitorkit.plan import describe
+from monitorkit.plan.survey import checked_plan
+from monitorkit.runtime.session import Session
+from monitorkit.sinks.record import RecordSink, new_launch
+from monitorkit.sources.gradients import LossScale
+from monitorkit.sources.readers import make_readers
+
+
+class MonitorOrchestrator(Callback):
+    """Runs the configured monitors at Lightning's hooks.
+
+    Faults in the config are raised as one `ConfigError` when the model is known, before the first step.
+
+    Args:
+        monitors: Each monitor's fields by its name, as a `DictConfig` or as plain dicts.
+        dir: Where launches keep their records. By default `monitorkit/` in the Hydra job's output folder, or else
+            in `trainer.default_root_dir`.
+        backend: The kernels that summarise tensors.
+        every: How often observers look if they do not say.
+        max_keys: More chart keys than this are a config error.
+        on_error: Whether an observer's failure at run time is a warning (`warn`) or ends the run (`raise`).
+        dry_run: Print the plan and end before the first step.
+    """
+
+    def __init__(
+        self,
+        monitors: Mapping[str, Any] | None = None,
+        *,
+        dir: str | os.PathLike[str] | None = None,
+        backend: str = "auto",
+        every: int = 10,
+        max_keys: int = 2000,
+        on_error: str = "warn",
+        dry_run: bool = False,
+    ) -> None:
+        if dir is None and HydraConfig.initialized():
+            dir = Path(HydraConfig.get().runtime.output_dir, "monitorkit")
+        options = {"backend": backend, "every": every, "max_keys": max_keys, "on_error": on_error, "dry_run": dry_run}
+        self._config = parse_config(monitors, {"dir": dir, **options})
+        self._record: RecordSink | None = None
+        self._session: Session | None = None
+
+    @classmethod
+    def from_preset(
+        cls, preset: str | Sequence[str], overrides: str | Sequence[str] = (), **options: Any
+    ) -> "MonitorOrchestrator":
+        """An orchestrator for one or several presets, inside a Hydra app or not.
+
+        Args:
+            preset: For example `"health"`.
+            overrides: As on Hydra's command line, for example `["+monitors=[weight_stats]", "monitorkit.every=5"]`.
+            **options: The keyword arguments of the constructor.
+        """
+        presets, overrides = ([x] if isinstance(x, str) else x for x in (preset, overrides))
+        return cls(**compose_presets(presets, overrides) | options)
+
+    @property
+    def run_dir(self) -> Path | None:
+        """The folder of the latest launch, once it has written something."""
+        return self._record.folder if self._record and self._record.folder.is_dir() else None
+
+    def describe(self, model: nn.Module) -> str:
+        """The dispatch table for a model, as text. Raises `ConfigError` as a run would."""
+        plan, outlooks = checked_plan(self._config, model, make_readers([], LossScale(None, [], CPU)), optimizers=1)
+        return describe.full(outlooks, plan.notes)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # Testing after a fit adds to the fit's record; a new fit is a new launch.
+        if self._record is None or stage == "fit":
+            self._record = RecordSink(new_launch(self._root(trainer)), self._config.monitors)
+        if self._session is not None:
+            self._session.close()
+        self._session = Session(self._config, trainer, pl_module, self._record)
+        self._session.on(HOOKS["setup"], ())
+
+    def _root(self, trainer: Trainer) -> Path:
+        local_root = "." if "://" in trainer.default_root_dir else trainer.default_root_dir
+        return (self._config.options.dir or Path(local_root, "monitorkit")).absolute()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_session": None}
+
+
+def _forwarding(hook: Hook) -> Callable[..., None]:
+    def forward(self: MonitorOrchestrator, trainer: Trainer, pl_module: LightningModule, *args: Any, **_: Any) -> None:
+        if self._session is not None:
+            self._session.on(hook, args)
+
+    forward.__name__ = hook.name
+    return forward
+
+
+for _hook in HOOKS.values():
+    if _hook.name not in vars(MonitorOrchestrator):
+        setattr(MonitorOrchestrator, _hook.name, _forwarding(_hook))

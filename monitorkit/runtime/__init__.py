@@ -1,0 +1,1 @@
+"""Running a plan: due jobs -> tensors -> summaries -> stats -> reports."""

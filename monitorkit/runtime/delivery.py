@@ -1,0 +1,49 @@
+"""Hands reports to every sink, so that no sink's failure reaches another sink or the training loop."""
+
+import logging
+from collections.abc import Mapping, Sequence
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import WandbLogger
+
+from monitorkit.config.spec import MonitorSpec
+from monitorkit.messages import Messages
+from monitorkit.sinks.base import Report, Sink
+from monitorkit.sinks.loggers import CallbackMetricsSink, LoggerSink
+from monitorkit.sinks.record import RecordSink
+from monitorkit.sinks.wandb import WandbSink
+from monitorkit.sources.base import Reader
+
+
+class Delivery:
+    def __init__(self, trainer: Trainer, record: RecordSink, messages: Messages) -> None:
+        self._messages = messages
+        self._sinks: list[Sink] = [CallbackMetricsSink(trainer)]
+        if trainer.is_global_zero:
+            loggers = (WandbSink(x) if isinstance(x, WandbLogger) else LoggerSink(x) for x in trainer.loggers)
+            self._sinks += [record, *loggers]
+
+    def open(self, specs: Sequence[MonitorSpec]) -> None:
+        for sink in self._sinks:
+            with self._messages.guarding(sink.name):
+                if isinstance(sink, WandbSink):
+                    sink.record_config(specs)
+                sink.write([])
+
+    def deliver(self, readers: Mapping[str, Reader], reports: list[Report]) -> None:
+        for report in reports:
+            if report.is_empty:
+                self._explain(report, readers[report.job.spec.source])
+        for sink in self._sinks:
+            with self._messages.guarding(sink.name):
+                sink.write(reports)
+
+    def _explain(self, report: Report, reader: Reader) -> None:
+        job = report.job
+        reason = reader.why_empty(job.hook.name)
+        if any(len(stat.terms) > 1 or "m2" in stat.terms[0].stat.needs for stat in job.spec.stats):
+            reason += "; or the stat divides by zero"
+        # A window's first hooks see the previous step's gradients, and step 0 has no previous step.
+        level = logging.DEBUG if job.hook.opens_window and report.step == 0 else logging.WARNING
+        text = f"Monitor {job.label} has no value at step {report.step} ({job.hook.name}): {reason}."
+        self._messages.once(text, topic=(job, level), level=level)

@@ -1,0 +1,1 @@
+"""Where results go: the Trainer's loggers, W&B, the local record and the console."""

@@ -1,0 +1,60 @@
+"""The local record: one append-only file of JSON lines per launch."""
+
+import json
+from collections.abc import Iterable, Sequence
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from monitorkit import record_format
+from monitorkit.config.spec import MonitorSpec
+from monitorkit.sinks.base import Report
+
+_Layout = tuple[str, tuple[str, ...], tuple[str, ...]]
+
+
+def new_launch(root: Path) -> Path:
+    """A folder name that sorts after those of all earlier launches."""
+    return root / f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S-%f}"
+
+
+class RecordSink:
+    """Names are written once, in `layout` lines, so a `values` line holds little but numbers."""
+
+    name = "The local record"
+
+    def __init__(self, folder: Path, specs: Sequence[MonitorSpec]) -> None:
+        self.folder = folder
+        self._header: dict[str, Any] | None = {
+            "format": record_format.FORMAT,
+            "version": record_format.VERSION,
+            "monitors": {spec.name: spec.resolved() for spec in specs},
+        }
+        self._layouts: dict[_Layout, int] = {}
+        self._torn = False
+
+    def write(self, reports: Sequence[Report]) -> None:
+        layouts = dict(self._layouts)
+        lines: list[dict[str, Any]] = []
+        for report in reports:
+            if report.is_empty:
+                continue
+            monitor, stats, groups = layout = report.job.label, tuple(report.columns), report.groups
+            if layout not in layouts:
+                index = layouts[layout] = len(layouts)
+                lines.append({"type": "layout", "id": index, "monitor": monitor, "stats": stats, "groups": groups})
+            values = list(report.columns.values())
+            lines.append({"type": "values", "layout": layouts[layout], "step": report.step, "values": values})
+        self._append(lines)
+        self._layouts = layouts
+
+    def _append(self, lines: Iterable[dict[str, Any]]) -> None:
+        """After a failed write, as on a full disk, the next one ends the torn line and repeats what was owed."""
+        if self._header is not None:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            lines = [self._header, *lines]
+        text = "\n" * self._torn + "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
+        self._torn = True
+        with (self.folder / record_format.FILE_NAME).open("a", encoding="utf-8") as file:
+            file.write(text)
+        self._torn, self._header = False, None

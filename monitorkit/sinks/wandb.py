@@ -1,0 +1,30 @@
+"""Weights & Biases."""
+
+from collections.abc import Sequence
+
+from lightning.pytorch.loggers import WandbLogger
+
+from monitorkit import compat
+from monitorkit.config.spec import MonitorSpec
+from monitorkit.sinks.base import Report, chart_rows
+
+
+class WandbSink:
+    name = "WandbLogger"
+
+    def __init__(self, logger: WandbLogger) -> None:
+        self._logger = logger
+        self._defined: set[str] = set()
+
+    def record_config(self, specs: Sequence[MonitorSpec]) -> None:
+        monitors = {spec.name: spec.resolved() for spec in specs}
+        self._logger.experiment.config.update({"monitors": monitors}, allow_val_change=True)
+
+    def write(self, reports: Sequence[Report]) -> None:
+        for step, row in chart_rows(reports).items():
+            # Lightning sets the x-axis only for a run that it created. Exact names, since globs may lose to the user's.
+            for key in row.keys() - self._defined:
+                name = compat.wandb_key(self._logger, key)
+                self._logger.experiment.define_metric(name, step_metric=compat.wandb_axis(self._logger))
+                self._defined.add(key)
+            self._logger.log_metrics(row, step=step)
