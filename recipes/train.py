@@ -41,13 +41,14 @@ def train(cfg: DictConfig) -> None:
 
     trainer.fit(model, data)
 
+    wandb_run = wandb.run and (Path(wandb.run.dir).parent if wandb.run.offline else wandb.run.url)
     # Lightning leaves the run open, and the next job of a multirun would log into it.
-    wandb_run = wandb.run and (wandb.run.url or Path(wandb.run.dir).parent)
     wandb.finish()
 
     if trainer.is_global_zero and trainer.global_step > 0:
-        if "monitorkit" in callbacks and (run_dir := callbacks["monitorkit"].run_dir):
-            rich.print("", last_readings(monitorkit.load(run_dir)))
+        run_dir = callbacks["monitorkit"].run_dir if "monitorkit" in callbacks else None
+        if run_dir and (rows := monitorkit.load(run_dir)):
+            rich.print("", last_readings(rows))
             print(f"\nReadings: {run_dir}")
         if wandb_run:
             print(f"W&B run:  {wandb_run}")
@@ -92,6 +93,7 @@ def wandb_mode() -> str:
 def main(cfg: DictConfig) -> None:
     # The data is in memory, where workers would only slow it down.
     warnings.filterwarnings("ignore", ".*does not have many workers")
+    warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning's own use of a name that torch deprecates
     try:
         train(cfg)
     except monitorkit.ConfigError as error:

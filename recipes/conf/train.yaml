@@ -9,3 +9,8 @@ defaults:
   - experiment: null
 
 seed: 0
+
+callbacks:
+  progress_bar:  # Lightning's rich bar shows "Epoch 0/-2" when a run is counted in steps
+    _target_: lightning.pytorch.callbacks.TQDMProgressBar
+    refresh_rate: 10

@@ -14,4 +14,3 @@ limit_val_batches: 8
 num_sanity_val_steps: 0
 enable_checkpointing: false
 enable_model_summary: false
-enable_progress_bar: true
