@@ -4,14 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from monitorkit.errors import ConfigError
+    from monitorkit.errors import ConfigError, MonitorError
     from monitorkit.orchestrator import MonitorOrchestrator
     from monitorkit.report.load import load
 
-__all__ = ["ConfigError", "MonitorOrchestrator", "load"]
+__all__ = ["ConfigError", "MonitorError", "MonitorOrchestrator", "load"]
 
 # Imported on first use: the Hydra plugin and the readers of a finished run must not pay for torch.
-_HOMES = {"ConfigError": "errors", "MonitorOrchestrator": "orchestrator", "load": "report.load"}
+_HOMES = {
+    "ConfigError": "errors",
+    "MonitorError": "errors",
+    "MonitorOrchestrator": "orchestrator",
+    "load": "report.load",
+}
 
 
 def __getattr__(name: str) -> object:

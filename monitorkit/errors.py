@@ -25,6 +25,10 @@ class ConfigError(ValueError):
         return cls("\n".join([f"monitorkit found {plural(len(lines), 'fault')} in its config:", *lines]))
 
 
+class MonitorError(RuntimeError):
+    """A monitor ended the run."""
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

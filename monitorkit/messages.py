@@ -4,6 +4,8 @@ import logging
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
+from monitorkit.errors import MonitorError
+
 log = logging.getLogger("monitorkit")
 
 
@@ -35,7 +37,3 @@ class Messages:
             raise
         except Exception as error:
             self.failed(who, error)
-
-
-class MonitorError(RuntimeError):
-    """A monitor ended the run."""

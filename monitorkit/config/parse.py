@@ -70,6 +70,13 @@ def _parse_monitors(raw: object, options: Options, faults: list[Fault]) -> list[
     if not isinstance(raw, Mapping):
         faults.append(Fault("monitors", raw, "expected a mapping from each monitor's name to its fields"))
         return []
+    if isinstance(raw.get("source"), str):
+        problem = (
+            "a monitor's fields lie directly under `monitors`. Its file must begin with `# @package monitors.NAME`, "
+            "and Hydra does not see that line behind a byte-order mark: save the file as UTF-8 without BOM."
+        )
+        faults.append(Fault("monitors.source", raw["source"], problem))
+        raw = {name: fields for name, fields in raw.items() if name not in MONITOR_FIELDS}
     specs = (_parse_monitor(str(name), raw[name], options, faults) for name in raw if raw[name] is not None)
     return [spec for spec in specs if spec is not None]
 
@@ -93,6 +100,7 @@ def _parse_monitor(name: str, raw: object, options: Options, faults: list[Fault]
     fields.setdefault("stats", ())
     hooks = fields.setdefault("hook", SOURCES[fields["source"]].hooks[:1])
     looks_always = fields.get("over", "step") != "step" or all(HOOKS[hook].clock != "step" for hook in hooks)
+    fields["epoch_every"] = fields.get("every", 1)
     every = fields.setdefault("every", 1 if looks_always else options.every)
     fields.setdefault("log_every", every)
     spec = MonitorSpec(name=name, **fields)

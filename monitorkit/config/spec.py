@@ -1,11 +1,13 @@
 """The validated form of a config."""
 
+import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from monitorkit.config.expression import Expression
 from monitorkit.errors import Fault
+from monitorkit.hooks import Hook
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,7 @@ class MonitorSpec:
 
     Attributes:
         listed: The fields that were written as lists; those add their entry to the monitor's keys.
+        epoch_every: `every` at epoch hooks, whose default is 1 even if the monitor has step hooks too.
     """
 
     name: str
@@ -22,6 +25,7 @@ class MonitorSpec:
     hook: tuple[str, ...]
     every: int
     log_every: int
+    epoch_every: int
     layers: tuple[re.Pattern[str], ...] = ()
     exclude: tuple[re.Pattern[str], ...] = ()
     types: tuple[str, ...] = ()
@@ -35,22 +39,27 @@ class MonitorSpec:
     to: tuple[str, ...] = ("charts",)
     listed: frozenset[str] = frozenset()
 
-    def is_due(self, n: int) -> bool:
-        """True on the first step and on those that Lightning logs."""
-        return self.start <= n and (self.stop is None or n < self.stop) and self._on_beat(n, self.every)
+    def next_due(self, n: int) -> float:
+        """The first step from `n` on that is due: `start`, then those that Lightning logs."""
+        due = self.start if n <= self.start else n + -(n + 1) % self.every
+        return due if self.stop is None or due < self.stop else math.inf
 
     def is_logged(self, n: int) -> bool:
-        return self._on_beat(n, self.log_every)
+        return n == self.start or (n + 1) % self.log_every == 0
 
-    def _on_beat(self, n: int, period: int) -> bool:
-        return n == self.start or (n + 1) % period == 0
+    def at(self, hook: Hook) -> "MonitorSpec":
+        if hook.clock == "epoch" and self.every != self.epoch_every:
+            return replace(self, every=self.epoch_every, log_every=self.epoch_every)
+        return self
 
     def path(self, field: str) -> str:
         return f"monitors.{self.name}.{field}"
 
     def resolved(self) -> dict[str, object]:
         """The fields as plain data that reads back as the same monitor."""
-        fields = {key: _plain(value) for key, value in vars(self).items() if key not in ("name", "listed")}
+        fields = {
+            key: _plain(value) for key, value in vars(self).items() if key not in ("name", "listed", "epoch_every")
+        }
         return fields | {key: getattr(self, key)[0] for key in KEYED_LISTS if key not in self.listed}
 
 

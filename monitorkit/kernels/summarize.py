@@ -59,6 +59,10 @@ def summarize(tensors: Sequence[Tensor | None], fields: Collection[str], device:
 def _route(tensor: Tensor, norms_suffice: bool) -> Route:
     if tensor.is_cpu:
         return cpu.by_blocks if tensor.numel() > _SMALL else batched.by_packing
+    return _accelerator_route(tensor, norms_suffice)
+
+
+def _accelerator_route(tensor: Tensor, norms_suffice: bool) -> Route:
     in_place = norms_suffice and tensor.dtype in FLOATS and not tensor.is_mps
     # One tensor with gaps would send the whole list down torch's per-tensor fallback.
     dense = in_place and (tensor.is_contiguous() or flat_view(tensor) is not None)

@@ -18,12 +18,12 @@ def compile_plan(specs: Sequence[MonitorSpec], inventory: Inventory, optimizers:
     for spec in specs:
         layers = inventory.of_kind(SOURCES[spec.source].layers)
         groups, clashes = group(list(select(layers, spec)), spec.group_by)
+        misses = list(_idle_patterns(spec, layers)) or ([] if groups else [_why_nothing_matched(spec, layers)])
+        if not spec.optional:
+            faults += misses
+        elif not groups:
+            plan.notes.append(f"{spec.name} is off: {misses[0]}")
         if not groups:
-            fault = _why_nothing_matched(spec, layers)
-            if spec.optional:
-                plan.notes.append(f"{spec.name} is off: {fault}")
-            else:
-                faults.append(fault)
             continue
         if clashes:
             plan.notes.append(f"{spec.name}: two groupings both give {abridge(clashes, 3)}; the first one is logged")
@@ -62,7 +62,16 @@ def _jobs(spec: MonitorSpec, groups: dict[str, list[Layer]], inventory: Inventor
                 )
                 for source, needed in fields.items()
             }
-            yield Job(spec, label, hook, index, tuple(groups), reads)
+            yield Job(spec.at(hook), label, hook, index, tuple(groups), reads)
+
+
+def _idle_patterns(spec: MonitorSpec, layers: Sequence[Layer]) -> Iterator[Fault]:
+    names = [alias for layer in layers for alias in layer.aliases] if spec.layers else []
+    for pattern in spec.layers:
+        if names and not any(map(pattern.search, names)):
+            nearest = abridge(_nearest(pattern.pattern, names), 4)
+            problem = f"matches no {SOURCES[spec.source].layers}. Nearest names: {nearest}."
+            yield Fault(spec.path("layers"), pattern.pattern, problem)
 
 
 def _why_nothing_matched(spec: MonitorSpec, layers: Sequence[Layer]) -> Fault:
@@ -70,10 +79,6 @@ def _why_nothing_matched(spec: MonitorSpec, layers: Sequence[Layer]) -> Fault:
     names = [alias for layer in layers for alias in layer.aliases]
     if not names:
         return Fault(spec.path("source"), spec.source, f"the model has no {kind}")
-    if spec.layers and not any(pattern.search(name) for pattern in spec.layers for name in names):
-        patterns = [pattern.pattern for pattern in spec.layers]
-        problem = f"matches no {kind}. Nearest names: {abridge(_nearest(patterns[0], names), 4)}."
-        return Fault(spec.path("layers"), patterns[0] if len(patterns) == 1 else patterns, problem)
     if list(select(layers, spec)):
         shown = [getattr(grouping, "pattern", grouping) for grouping in spec.group_by]
         return Fault(spec.path("group_by"), shown, f"captures nothing from names such as {abridge(names, 3)}")

@@ -37,7 +37,7 @@ class Clock:
 
     def n(self, hook: Hook) -> int:
         if hook.clock == "epoch":
-            return self._trainer.current_epoch
+            return self._trainer.current_epoch if self.fitting else 0
         return self.train_step if hook.stage == "train" else self._eval_batch
 
     def step(self, hook: Hook) -> int:

@@ -41,6 +41,7 @@ class Dispatcher:
         self._table: dict[str, list[Track]] = {}
         for track in self.tracks:
             self._table.setdefault(track.job.hook.name, []).append(track)
+        self._idle: dict[str, tuple[int, float]] = {}  # by hook, a span of `n` in which nothing is due
         self._owner = {read: job for job in plan.jobs for read in job.reads.values()}
         self._sweeps: dict[tuple[Read, ...], Sweep] = {}
         self._after_backward: dict[Track, Summaries] = {}
@@ -54,12 +55,21 @@ class Dispatcher:
         if not tracks or hook.clock == "once":
             return tracks
         n = self._clock.n(hook)
+        since, until = self._idle.get(hook.name, (0, 0))
+        if since <= n < until:
+            return []
+        upcoming = [track.job.spec.next_due(n) for track in tracks]
+        self._idle[hook.name] = n, min(upcoming)
         may_repeat = hook.stage == "train" and hook.clock == "step"
-        tracks = [t for t in tracks if t.job.spec.is_due(n) and not (may_repeat and t.last_read == n)]
+        tracks = [
+            t for t, due in zip(tracks, upcoming, strict=True) if due == n and not (may_repeat and t.last_read == n)
+        ]
         return tracks if tracks and self._clock.is_read(hook) else []
 
     def run(self, hook: Hook, optimizer: int | None = None) -> None:
-        due = [track for track in self.due(hook) if optimizer is None or track.job.optimizer == optimizer]
+        due = self.due(hook)
+        if due and optimizer is not None:
+            due = [track for track in due if track.job.optimizer == optimizer]
         if not due:
             return
         with plain_math(self._device):

@@ -6,7 +6,6 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from monitorkit import compat
 from monitorkit.devices import home_of
 from monitorkit.hooks import HOOKS, STAGES, Hook, hook_name
 from monitorkit.messages import Messages
@@ -61,7 +60,7 @@ class Engine:
             self._close_periods(hook)
             with self._messages.guarding("Delivering results"):
                 self._outbox.flush()
-        elif name in _BATCH_ENDS and not (hook.stage == "train" and compat.is_accumulating(self._trainer)):
+        elif name in _BATCH_ENDS and self._outbox and self._clock.is_read(hook):
             with self._messages.guarding("Delivering results"):
                 self._outbox.end_step()
 

@@ -24,6 +24,9 @@ class Outbox:
         self._waiting: list[_Entry] = []
         self._in_flight: tuple[list[_Entry], Download] | None = None
 
+    def __bool__(self) -> bool:
+        return bool(self._waiting or self._in_flight)
+
     def post(self, job: Job, step: int, readings: Readings) -> None:
         self._waiting.append(_Entry(job, step, readings))
 

@@ -1,0 +1,40 @@
+"""Each private name in `compat` still exists and still means what monitorkit takes it to."""
+
+import torch
+from lightning.pytorch.loggers import WandbLogger
+
+from monitorkit import compat
+from tests.support.training import Spy, Task, batches, loader, make_trainer
+
+
+def test_foreach_norm_accumulates_in_float64():
+    (norm,) = compat.foreach_norm([torch.full((4,), 2.0**100)], 2)
+    assert norm.item() == 2.0**101
+
+
+def test_step_and_accumulation():
+    spy = Spy(
+        "on_after_backward", lambda task: (compat.logger_step(task.trainer), compat.is_accumulating(task.trainer))
+    )
+    make_trainer(spy, accumulate_grad_batches=2).fit(Task(), loader(batches(3)))
+    assert spy.seen == [(0, True), (0, False), (1, False)]
+
+
+def test_callback_metrics():
+    trainer = make_trainer()
+    assert compat.callback_metrics(trainer) is trainer.callback_metrics
+
+
+def test_is_unscaled():
+    scaler, task = torch.amp.GradScaler("cpu"), Task()
+    optimizer = task.configure_optimizers()
+    scaler.scale(task.loss(batches(1)[0])).backward()
+    assert not compat.is_unscaled(scaler, optimizer)
+    scaler.unscale_(optimizer)
+    assert compat.is_unscaled(scaler, optimizer)
+
+
+def test_wandb_names():
+    assert compat.wandb_key(WandbLogger(prefix="a"), "b") == "a-b"
+    assert compat.wandb_axis(WandbLogger()) == "trainer/global_step"
+    assert compat.wandb_axis(WandbLogger(sync_tensorboard=True)) == "global_step"
