@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -17,6 +19,31 @@ if TYPE_CHECKING:
 def foreach_norm(tensors: Sequence[Tensor], order: float) -> tuple[Tensor, ...]:
     """Each tensor's norm, accumulated in float64 by one multi-tensor kernel."""
     return torch._foreach_norm(list(tensors), order, dtype=torch.float64)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def outside_dispatch_modes() -> AbstractContextManager[Any]:
+    return _disable_current_modes()
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+@contextmanager
+def compiler_sees_hooks() -> Iterator[None]:
+    """Makes compiled code notice module hooks that come and go, which by default it ignores."""
+    config = torch._dynamo.config
+    skipped, config.skip_nnmodule_hook_guards = config.skip_nnmodule_hook_guards, False
+    if skipped:
+        torch.compiler.reset()  # what was compiled before lacks the guards
+    try:
+        yield
+    finally:
+        config.skip_nnmodule_hook_guards = skipped
 
 
 def logger_step(trainer: Trainer) -> int:

@@ -1,10 +1,11 @@
 """How monitorkit speaks to the user, and what becomes of an observer's failure."""
 
 import logging
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 
 from monitorkit.errors import MonitorError
+from monitorkit.plan.job import Job
 
 log = logging.getLogger("monitorkit")
 
@@ -22,18 +23,29 @@ class Messages:
             self._said.add(topic)
             log.log(level, "%s", text)
 
-    def failed(self, who: str, error: Exception, topic: Hashable = None) -> None:
+    def failed(self, who: str, error: Exception) -> None:
         """Reports an observer's failure: a warning the first time, or an error under `on_error: raise`."""
+        if isinstance(error, MonitorError):
+            raise error
         text = f"{who} failed: {type(error).__name__}: {error}"
         if self._raises:
             raise MonitorError(text) from error
-        self.once(f"{text}. Training goes on.", topic=topic or who)
+        self.once(f"{text}. Training goes on.", topic=who)
+
+    def job_failed(self, jobs: Iterable[Job], error: Exception, layer: str | None = None) -> None:
+        for name in dict.fromkeys(job.spec.name for job in jobs):
+            self.failed(f"Monitor {name}, reading {layer}," if layer else f"Monitor {name}", error)
 
     @contextmanager
     def guarding(self, who: str) -> Iterator[None]:
         try:
             yield
-        except MonitorError:
-            raise
         except Exception as error:
             self.failed(who, error)
+
+    @contextmanager
+    def guarding_jobs(self, jobs: Iterable[Job]) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.job_failed(jobs, error)

@@ -7,18 +7,17 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import nn
+from torch import Tensor, nn
 
 from monitorkit.config.parse import parse_config
 from monitorkit.config.presets import compose_presets
-from monitorkit.devices import CPU
-from monitorkit.hooks import HOOKS, Hook
+from monitorkit.hooks import HOOKS, STAGES, Hook
 from monitorkit.plan import describe
 from monitorkit.plan.survey import checked_plan
+from monitorkit.runtime.launch import Launch
 from monitorkit.runtime.session import Session
-from monitorkit.sinks.record import RecordSink, new_launch
-from monitorkit.sources.gradients import LossScale
-from monitorkit.sources.readers import make_readers
+from monitorkit.sinks.tensors import ChannelStore
+from monitorkit.sources.readers import Readers
 
 
 class MonitorOrchestrator(Callback):
@@ -52,7 +51,7 @@ class MonitorOrchestrator(Callback):
             dir = Path(HydraConfig.get().runtime.output_dir, "monitorkit")
         options = {"backend": backend, "every": every, "max_keys": max_keys, "on_error": on_error, "dry_run": dry_run}
         self._config = parse_config(monitors, {"dir": dir, **options})
-        self._record: RecordSink | None = None
+        self._launch: Launch | None = None
         self._session: Session | None = None
 
     @classmethod
@@ -72,20 +71,28 @@ class MonitorOrchestrator(Callback):
     @property
     def run_dir(self) -> Path | None:
         """The folder of the latest launch, once it has written something."""
-        return self._record.folder if self._record and self._record.folder.is_dir() else None
+        return self._launch.folder if self._launch and self._launch.folder.is_dir() else None
 
     def describe(self, model: nn.Module) -> str:
         """The dispatch table for a model, as text. Raises `ConfigError` as a run would."""
-        plan, outlooks = checked_plan(self._config, model, make_readers([], LossScale(None, [], CPU)), optimizers=1)
-        return describe.full(outlooks, plan.notes)
+        plan, outlooks = checked_plan(self._config, model, Readers(), STAGES)
+        return describe.full(plan, outlooks)
+
+    def channels(self, monitor: str, stage: str | None = None) -> dict[str, dict[str, Tensor]]:
+        """A per-channel monitor's latest vectors, as `{layer: {stat: tensor}}`.
+
+        Args:
+            stage: By default the one that the Trainer was last called for, if the monitor ran in it.
+        """
+        return (self._launch.channels if self._launch else ChannelStore()).get(monitor, stage)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # Testing after a fit adds to the fit's record; a new fit is a new launch.
-        if self._record is None or stage == "fit":
-            self._record = RecordSink(new_launch(self._root(trainer)), self._config.monitors)
+        if self._launch is None or stage == "fit":
+            self._launch = Launch(self._root(trainer), self._config.monitors)
         if self._session is not None:
             self._session.close()
-        self._session = Session(self._config, trainer, pl_module, self._record)
+        self._session = Session(self._config, trainer, pl_module, self._launch)
         self._session.on(HOOKS["setup"], ())
 
     def _root(self, trainer: Trainer) -> Path:

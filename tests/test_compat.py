@@ -4,6 +4,7 @@ import torch
 from lightning.pytorch.loggers import WandbLogger
 
 from monitorkit import compat
+from tests.support.ops import OpLog
 from tests.support.training import Spy, Task, batches, loader, make_trainer
 
 
@@ -38,3 +39,33 @@ def test_wandb_names():
     assert compat.wandb_key(WandbLogger(prefix="a"), "b") == "a-b"
     assert compat.wandb_axis(WandbLogger()) == "trainer/global_step"
     assert compat.wandb_axis(WandbLogger(sync_tensorboard=True)) == "global_step"
+
+
+def test_in_backward():
+    seen = []
+    x = torch.ones((), requires_grad=True)
+    x.register_hook(lambda grad: seen.append(compat.in_backward()))
+    (x * 2).backward()
+    assert (seen, compat.in_backward()) == ([True], False)
+
+
+def test_outside_dispatch_modes():
+    with OpLog() as log, compat.outside_dispatch_modes():
+        torch.ones(1)
+    assert not log.ops
+
+
+def test_view_base():
+    x = torch.ones(4)
+    assert compat.view_base(x.view(2, 2)) is x
+
+
+def test_compiled_code_sees_a_late_hook():
+    model, seen = torch.nn.Sequential(torch.nn.ReLU()), []
+    compiled = torch.compile(model, backend="eager")
+    compiled(torch.ones(1))
+    with compat.compiler_sees_hooks():
+        compiled(torch.ones(1))
+        model[0].register_forward_hook(lambda *args: seen.append(1))
+        compiled(torch.ones(1))
+    assert seen == [1]

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 
+from monitorkit.config.expression import Expression
 from monitorkit.config.spec import MonitorSpec
 from monitorkit.errors import Fault
 from monitorkit.hooks import HOOKS
-from monitorkit.sources.catalog import SOURCES
+from monitorkit.sources.catalog import ROLES, SOURCES
+from monitorkit.stats.catalog import DistributionStat, Feature, Stat
 
 
 def check_monitor(spec: MonitorSpec) -> Iterator[Fault]:
     yield from _check_sources(spec)
+    yield from _check_stats(spec)
     yield from _check_schedule(spec)
 
 
@@ -17,11 +20,49 @@ def _check_sources(spec: MonitorSpec) -> Iterator[Fault]:
     others = [term.source for stat in spec.stats for term in stat.terms if term.source]
     for source in (SOURCES[name] for name in dict.fromkeys([spec.source, *others])):
         for hook in spec.hook:
-            if hook not in source.hooks:
+            if hook in source.hooks:
+                continue
+            if spec.stage and SOURCES[spec.source].layers == "module":
+                yield Fault(spec.path("stage"), HOOKS[hook].stage, f"{source.name} exists only in stage train")
+            else:
                 problem = f"{source.name} does not exist at this hook. It does at: {', '.join(source.hooks)}."
                 yield Fault(spec.path("hook"), hook, problem)
     if spec.trainable is not None and SOURCES[spec.source].layers != "parameter":
         yield Fault(spec.path("trainable"), spec.trainable, f"applies to parameters, which {spec.source} does not read")
+    if SOURCES[spec.source].layers != "module":
+        patterns = [pattern.pattern for pattern in (*spec.layers, *spec.exclude)]
+        written = {
+            "select": spec.select[0],
+            "mask": spec.mask,
+            "stage": next(iter(spec.stage), None),
+            "layers": next((pattern for pattern in patterns if pattern in ROLES), None),
+        }
+        for field, value in written.items():
+            if value is not None:
+                yield Fault(spec.path(field), value, f"applies to activations, which {spec.source} does not read")
+
+
+def _check_stats(spec: MonitorSpec) -> Iterator[Fault]:
+    for stat in spec.stats:
+        if problem := _problem_with(stat, spec):
+            yield Fault(spec.path("stats"), str(stat), problem)
+
+
+def _problem_with(stat: Expression, spec: MonitorSpec) -> str | None:
+    is_derived = bool(stat.history) or len(stat.terms) > 1
+    is_foreign = any(term.source for term in stat.terms)
+    kinds = {type(term.stat) for term in stat.terms}
+    if spec.kind == "features":
+        if kinds != {Feature} or is_derived or is_foreign or spec.channel_dim is not None or spec.reduce != "pool":
+            return "whole tensors need a monitor of their own, without other stats, channel_dim or reduce"
+    elif spec.kind == "channels":
+        if kinds != {Stat} or stat.history or is_foreign:
+            return "channel_dim takes sizes, moments and counts of the monitor's own source, without history"
+    elif any(term.stat.name == "histogram" for term in stat.terms) and (is_derived or spec.reduce != "pool"):
+        return "a histogram is not a number: it has no quotient, history or mean"
+    if DistributionStat in kinds and spec.exact and spec.over != "step" and spec.reduce == "pool":
+        return f"`exact` would keep every element of the {spec.over}; drop it, or use `reduce: mean`"
+    return None
 
 
 def _check_schedule(spec: MonitorSpec) -> Iterator[Fault]:

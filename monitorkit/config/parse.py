@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,9 @@ from monitorkit.config.expression import parse_expression
 from monitorkit.config.spec import KEYED_LISTS, Config, MonitorSpec, Options
 from monitorkit.config.values import Parser, choice, integer, several
 from monitorkit.errors import Fault, suggest
-from monitorkit.hooks import HOOKS
+from monitorkit.hooks import HOOKS, STAGES, hook_name
 from monitorkit.paths import CONF_DIR
-from monitorkit.sources.catalog import SOURCES
+from monitorkit.sources.catalog import ROLES, SOURCES
 
 GROUPINGS = ("total", "block", "module", "tensor")
 
@@ -27,22 +28,48 @@ def _grouping(value: Any) -> str | re.Pattern[str]:
     return pattern
 
 
+def _layer_pattern(value: Any) -> re.Pattern[str]:
+    if isinstance(value, str) and value.startswith("@"):
+        value = choice("role", ROLES)(value)
+    return values.regex(value)
+
+
+def _channel_dim(value: Any) -> int | str:
+    if str(value).strip().lower() == "auto":
+        return "auto"
+    try:
+        return integer(-64)(value)
+    except ValueError:
+        raise ValueError("expected an axis, such as 1 or -1, or auto") from None
+
+
+def _stage(value: Any) -> str:
+    return choice("stage", STAGES)({"val": "validate", "validation": "validate"}.get(str(value).lower(), value))
+
+
 MONITOR_FIELDS: dict[str, Parser[Any]] = {
     "source": choice("source", SOURCES),
     "stats": several(parse_expression, required=True),
-    "layers": several(values.regex),
-    "exclude": several(values.regex),
+    "select": several(values.text, required=True),
+    "transform": choice("transform", ("abs", "square", "logsumexp")),
+    "channel_dim": _channel_dim,
+    "mask": values.text,
+    "exact": values.boolean,
+    "layers": several(_layer_pattern),
+    "exclude": several(_layer_pattern),
     "types": several(lambda value: value.__name__ if isinstance(value, type) else values.text(value)),
     "trainable": values.boolean,
     "optional": values.boolean,
     "group_by": several(_grouping, required=True),
     "hook": several(choice("hook", HOOKS), required=True),
+    "stage": several(_stage, required=True),
     "every": integer(1),
     "start": integer(0),
     "stop": integer(0),
     "log_every": integer(1),
     "over": choice("period", ("step", "epoch", "run")),
     "reduce": choice("reduction", ("pool", "mean")),
+    "window": integer(1),
     "to": several(choice("destination", ("charts", "file")), required=True),
 }
 
@@ -98,12 +125,19 @@ def _parse_monitor(name: str, raw: object, options: Options, faults: list[Fault]
 
     fields["listed"] = frozenset(key for key in KEYED_LISTS if key in fields and values.is_list(raw[key]))
     fields.setdefault("stats", ())
-    hooks = fields.setdefault("hook", SOURCES[fields["source"]].hooks[:1])
+    source = SOURCES[fields["source"]]
+    if source.layers == "module":
+        if "hook" in fields:
+            faults.append(Fault(f"{path}.hook", raw["hook"], "activations are read as they appear; choose a `stage`"))
+        fields["hook"] = tuple(hook_name(stage, "batch_end") for stage in fields.setdefault("stage", ("train",)))
+    hooks = fields.setdefault("hook", source.hooks[:1])
     looks_always = fields.get("over", "step") != "step" or all(HOOKS[hook].clock != "step" for hook in hooks)
     fields["epoch_every"] = fields.get("every", 1)
     every = fields.setdefault("every", 1 if looks_always else options.every)
     fields.setdefault("log_every", every)
     spec = MonitorSpec(name=name, **fields)
+    if spec.kind != "numbers" and "group_by" not in fields:
+        spec = replace(spec, group_by=("tensor",))
     # A default that stands in for a bad field must not cause faults of its own.
     faults.extend([fault for fault in check_monitor(spec) if fault.path not in faulty])
     return spec

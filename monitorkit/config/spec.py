@@ -8,6 +8,7 @@ from pathlib import Path
 from monitorkit.config.expression import Expression
 from monitorkit.errors import Fault
 from monitorkit.hooks import Hook
+from monitorkit.stats.catalog import Feature, digest_keys
 
 
 @dataclass(frozen=True)
@@ -26,18 +27,43 @@ class MonitorSpec:
     every: int
     log_every: int
     epoch_every: int
+    select: tuple[str | None, ...] = (None,)
+    transform: str | None = None
+    channel_dim: int | str | None = None
+    mask: str | None = None
+    exact: bool = False
     layers: tuple[re.Pattern[str], ...] = ()
     exclude: tuple[re.Pattern[str], ...] = ()
     types: tuple[str, ...] = ()
     trainable: bool | None = None
     optional: bool = False
     group_by: tuple[str | re.Pattern[str], ...] = ("total",)
+    stage: tuple[str, ...] = ()
     start: int = 0
     stop: int | None = None
     over: str = "step"
     reduce: str = "pool"
+    window: int = 100
     to: tuple[str, ...] = ("charts",)
     listed: frozenset[str] = frozenset()
+
+    @property
+    def kind(self) -> str:
+        """What the stats are: `numbers`, per-channel vectors (`channels`) or whole tensors (`features`)."""
+        if any(isinstance(term.stat, Feature) for stat in self.stats for term in stat.terms):
+            return "features"
+        return "numbers" if self.channel_dim is None else "channels"
+
+    @property
+    def plain_stats(self) -> dict[str, Expression]:
+        """What has to be measured: the stats without their histories, by key."""
+        return {stat.plain.key: stat.plain for stat in self.stats}
+
+    @property
+    def stat_keys(self) -> list[str]:
+        """The middle parts of the monitor's keys."""
+        keys = [stat.key for stat in self.stats]
+        return [] if self.kind == "features" else digest_keys(keys[0]) if self.kind == "channels" else keys
 
     def next_due(self, n: int) -> float:
         """The first step from `n` on that is due: `start`, then those that Lightning logs."""
@@ -60,10 +86,11 @@ class MonitorSpec:
         fields = {
             key: _plain(value) for key, value in vars(self).items() if key not in ("name", "listed", "epoch_every")
         }
-        return fields | {key: getattr(self, key)[0] for key in KEYED_LISTS if key not in self.listed}
+        fields |= {key: next(iter(getattr(self, key)), None) for key in KEYED_LISTS if key not in self.listed}
+        return fields | ({"hook": None} if self.stage else {})
 
 
-KEYED_LISTS = ("hook",)
+KEYED_LISTS = ("hook", "select", "stage")
 
 
 def _plain(value: object) -> object:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from monitorkit.kernels.blocks import FLOATS, blocks
 from monitorkit.kernels.rows import summarize_rows
+from monitorkit.stats.formats import FORMATS
 from monitorkit.stats.summary import Summary, centred
 
 BLOCK = 1 << 19
@@ -20,6 +21,10 @@ BLOCK = 1 << 19
 _RUN = 1024
 # Below this mean square, the squares that underflowed could matter.
 _SMALLEST_MEAN_SQUARE = 1e-32
+# For most blocks, the smallest and the largest element settle all of these.
+_FROM_EXTREMES = ("min", "max", "finite_min", "finite_max", "absmax", "nans", "infs")
+_OVERFLOWS = {f"overflow_{name}": limits.overflowed for name, limits in FORMATS.items()}
+_UNDERFLOWS = {f"underflow_{name}": limits.flushed for name, limits in FORMATS.items()}
 
 
 class _OutOfRange(Exception):
@@ -44,9 +49,6 @@ def _one_pass(fields: Collection[str]) -> bool:
     return {*fields} <= {"count", "pow2"} or {*fields} <= {"count", *_FROM_EXTREMES}
 
 
-_FROM_EXTREMES = ("min", "max", "absmax", "nans", "infs")
-
-
 def _rows(block: Tensor, fields: Collection[str], scratch: Tensor) -> list[dict[str, float]]:
     try:
         row = _measure(block, fields, scratch)
@@ -69,9 +71,11 @@ def _measure(x: Tensor, fields: Collection[str], scratch: Tensor) -> dict[str, f
         assert x.dtype in FLOATS
         x = scratch[2, :n].copy_(x)
     out: dict[str, float] = {"count": n}
-    if any(field in fields for field in _FROM_EXTREMES):
+    if any(field in fields for field in (*_FROM_EXTREMES, *_OVERFLOWS)):
         low, high = map(_finite, x.aminmax())
         out |= {"min": low, "max": high, "absmax": max(-low, high) + 0.0, "nans": 0, "infs": 0}
+        out |= {"finite_min": low, "finite_max": high}
+        out |= {field: 0 for field, limit in _OVERFLOWS.items() if out["absmax"] < limit}
     if "mean" in fields:
         out["mean"] = _finite(x.sum()) / n
     if "m2" in fields:
@@ -79,10 +83,14 @@ def _measure(x: Tensor, fields: Collection[str], scratch: Tensor) -> dict[str, f
         out["pow2"] = out["m2"] + n * out["mean"] ** 2
     elif "pow2" in fields:
         out["pow2"] = _sum_of_squares(x)
-    if "pow1" in fields:
-        out["pow1"] = _finite(torch.abs(x, out=scratch[0, :n]).sum())
-    if "zeros" in fields:
+    underflows = [field for field in _UNDERFLOWS if field in fields]
+    if "zeros" in fields or underflows:
         out["zeros"] = _finite(torch.eq(x, 0, out=scratch[0, :n]).sum())
+    if "pow1" in fields or underflows:
+        magnitude = torch.abs(x, out=scratch[0, :n])
+        out["pow1"] = _finite(magnitude.sum())
+        for field in underflows:
+            out[field] = _finite(torch.le(magnitude, _UNDERFLOWS[field], out=scratch[1, :n]).sum()) - out["zeros"]
     return out
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
-import torch
 from torch import Tensor
 
+from monitorkit.stats.formats import FORMATS
 from monitorkit.stats.summary import MOMENTS, Summary, neutral, power_of
 
 
@@ -31,6 +31,9 @@ def summarize_rows(rows: Tensor, fields: Collection[str], keep: Tensor | None = 
             out[field] = only_kept(x, neutral(field)).amin(1)
         elif field == "max":
             out[field] = only_kept(x, neutral(field)).amax(1)
+        elif field in ("finite_min", "finite_max"):
+            finite = only_kept(x.where(x.isfinite(), neutral(field)), neutral(field))
+            out[field] = finite.amin(1) if field == "finite_min" else finite.amax(1)
         elif field == "absmax":
             out[field] = x.abs().amax(1)
         elif (p := power_of(field)) is not None:
@@ -38,11 +41,17 @@ def summarize_rows(rows: Tensor, fields: Collection[str], keep: Tensor | None = 
         elif field == "zeros":
             out[field] = count - (x != 0).sum(1)
         else:
-            out[field] = _COUNTED[field](x).sum(1).double()
+            out[field] = _counted(field, x).sum(1).double()
     return out
 
 
-_COUNTED = {"nans": torch.isnan, "infs": torch.isinf}
+def _counted(field: str, x: Tensor) -> Tensor:
+    if field in ("nans", "infs"):
+        return x.isnan() if field == "nans" else x.isinf()
+    side, _, name = field.partition("_")
+    if side == "underflow":
+        return (x != 0) & (x.abs() <= FORMATS[name].flushed)
+    return x.isfinite() & (x.abs() >= FORMATS[name].overflowed)
 
 
 def _scaled_norm(magnitudes: Tensor, p: float) -> Tensor:

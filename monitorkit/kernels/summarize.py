@@ -53,7 +53,7 @@ def summarize(tensors: Sequence[Tensor | None], fields: Collection[str], device:
         return empty(fields, (len(tensors),), device)
     if len(tensors) == 1:
         return collapse(concat(parts))
-    return _rows_to_tensors(tuple(runs), len(tensors), device).pool(concat(parts), fields)
+    return by_owner(tuple(runs), len(tensors), device).pool(concat(parts), fields)
 
 
 def _route(tensor: Tensor, norms_suffice: bool) -> Route:
@@ -69,8 +69,9 @@ def _accelerator_route(tensor: Tensor, norms_suffice: bool) -> Route:
     return batched.by_norms if dense else batched.by_packing
 
 
-@lru_cache(maxsize=64)
-def _rows_to_tensors(runs: tuple[tuple[int, int], ...], tensors: int, device: torch.device) -> Segments:
+@lru_cache(maxsize=256)
+def by_owner(runs: tuple[tuple[int, int], ...], tensors: int, device: torch.device) -> Segments:
+    """Groups consecutive runs of rows, each given as its owner's index and its length, by owner."""
     rows_of: list[list[int]] = [[] for _ in range(tensors)]
     start = 0
     for tensor, rows in runs:

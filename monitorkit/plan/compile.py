@@ -2,15 +2,20 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from difflib import get_close_matches
+from itertools import product
 
-from monitorkit.config.spec import MonitorSpec
+from torch import nn
+
+from monitorkit.config.spec import KEYED_LISTS, MonitorSpec
 from monitorkit.errors import Fault, abridge, suggest
 from monitorkit.hooks import HOOKS
 from monitorkit.plan.groups import group
-from monitorkit.plan.job import Job, Plan, Probe, Read
-from monitorkit.plan.layers import Inventory, Layer, select, type_names
-from monitorkit.sources.catalog import SOURCES
+from monitorkit.plan.job import Job, Plan, Probe, Read, collector_kind
+from monitorkit.plan.layers import Inventory, Layer, select
+from monitorkit.plan.roles import type_names
+from monitorkit.sources.catalog import ROLES, SOURCES
 
 
 def compile_plan(specs: Sequence[MonitorSpec], inventory: Inventory, optimizers: int, faults: list[Fault]) -> Plan:
@@ -34,41 +39,65 @@ def compile_plan(specs: Sequence[MonitorSpec], inventory: Inventory, optimizers:
 
 
 def _jobs(spec: MonitorSpec, groups: dict[str, list[Layer]], inventory: Inventory, optimizers: int) -> Iterator[Job]:
-    fields = {spec.source: {"count"}}
-    for stat in spec.stats:
-        for term in stat.terms:
-            fields.setdefault(term.source or spec.source, {"count"}).update(term.stat.needs)
-
+    needs = _needs(spec)
     members = {}
-    for source in fields:
-        kind = SOURCES[source].layers
-        same_kind = kind == SOURCES[spec.source].layers
-        theirs = groups if same_kind else group(list(select(inventory.of_kind(kind), spec)), spec.group_by)[0]
+    for source, _ in needs:
+        layers = SOURCES[source].layers
+        same_kind = layers == SOURCES[spec.source].layers
+        theirs = groups if same_kind else _across_kinds(spec, groups, inventory.of_kind(layers))
         members[source] = tuple(tuple(theirs.get(name, ())) for name in groups)
 
-    for hook in (HOOKS[name] for name in spec.hook):
+    for hook, choice in product((HOOKS[name] for name in spec.hook), spec.select):
         indices: Sequence[int | None] = [None]
         if hook.per_optimizer:
             # No optimizer owns a buffer, so buffers are read once, with the first.
             indices = range(max(optimizers, 1) if SOURCES[spec.source].layers == "parameter" else 1)
+        entries = {"hook": hook.name, "select": choice, "stage": hook.stage}
+        label = spec.name + "".join(f".{entries[field]}" for field in KEYED_LISTS if field in spec.listed)
         for index in indices:
-            label = spec.name + (f".{hook.name}" if "hook" in spec.listed else "") + (f".opt{index}" if index else "")
-            reads = {
-                source: Read(
-                    Probe(source, index),
-                    tuple(sorted(needed)),
-                    members[source],
-                    spec.trainable if SOURCES[source].layers == "parameter" else None,
-                )
-                for source, needed in fields.items()
-            }
-            yield Job(spec.at(hook), label, hook, index, tuple(groups), reads)
+            reads = {}
+            for (source, kind), fields in needs.items():
+                probe = Probe(source, kind, index, mask=spec.mask if SOURCES[source].layers == "module" else None)
+                if source == spec.source:
+                    probe = replace(probe, select=choice, transform=spec.transform, channel_dim=spec.channel_dim)
+                if kind == "features":
+                    probe = replace(probe, private_to=(label, hook.name))
+                trainable = spec.trainable if SOURCES[source].layers == "parameter" else None
+                reads[f"{source}:{kind}"] = Read(probe, tuple(sorted(fields)), members[source], trainable)
+            yield Job(spec.at(hook), label + (f".opt{index}" if index else ""), hook, index, tuple(groups), reads)
+
+
+def _needs(spec: MonitorSpec) -> dict[tuple[str, str], set[str]]:
+    """The fields to collect, by source and kind of collector."""
+    needs: dict[tuple[str, str], set[str]] = {}
+    for term in (term for stat in spec.stats for term in stat.terms):
+        fields = needs.setdefault((term.source or spec.source, collector_kind(spec, term)), {"count"})
+        fields.update(getattr(term.stat, "needs", [term.stat.name]))
+        if spec.kind == "channels":
+            fields.add("absmax")  # tells which channels are dead
+    if all(source != spec.source for source, _ in needs):
+        needs[spec.source, "summary"] = {"count"}
+    return needs
+
+
+def _across_kinds(spec: MonitorSpec, groups: dict[str, list[Layer]], others: Sequence[Layer]) -> dict[str, list[Layer]]:
+    """The same groups for a source that reads another kind of layer: a module stands for the tensors within it."""
+    by_owner: dict[nn.Module, list[Layer]] = {}
+    for layer in others:
+        for owner in layer.aliases.values():
+            by_owner.setdefault(owner, []).append(layer)
+    nested = SOURCES[spec.source].layers == "module"
+    owners = {
+        name: [owner for layer in layers for owner in (layer.owner.modules() if nested else [layer.owner])]
+        for name, layers in groups.items()
+    }
+    return {name: list(dict.fromkeys(x for o in found for x in by_owner.get(o, ()))) for name, found in owners.items()}
 
 
 def _idle_patterns(spec: MonitorSpec, layers: Sequence[Layer]) -> Iterator[Fault]:
     names = [alias for layer in layers for alias in layer.aliases] if spec.layers else []
     for pattern in spec.layers:
-        if names and not any(map(pattern.search, names)):
+        if names and pattern.pattern not in ROLES and not any(map(pattern.search, names)):
             nearest = abridge(_nearest(pattern.pattern, names), 4)
             problem = f"matches no {SOURCES[spec.source].layers}. Nearest names: {nearest}."
             yield Fault(spec.path("layers"), pattern.pattern, problem)
@@ -82,6 +111,8 @@ def _why_nothing_matched(spec: MonitorSpec, layers: Sequence[Layer]) -> Fault:
     if list(select(layers, spec)):
         shown = [getattr(grouping, "pattern", grouping) for grouping in spec.group_by]
         return Fault(spec.path("group_by"), shown, f"captures nothing from names such as {abridge(names, 3)}")
+    if roles := [pattern.pattern for pattern in spec.layers if not spec.types and pattern.pattern in ROLES]:
+        return Fault(spec.path("layers"), roles[0], f"finds no module ({ROLES[roles[0]]}); name the layers by a regex")
     if spec.types and not spec.exclude:
         present = [name for layer in layers for owner in layer.aliases.values() for name in type_names(owner)]
         problem = f"no selected {kind} has such a type. {suggest(spec.types[0], present)}"

@@ -1,47 +1,90 @@
 """The plan in print."""
 
+import re
 import textwrap
 from collections.abc import Sequence
 
 from monitorkit.errors import plural
-from monitorkit.plan.job import Job
+from monitorkit.plan.job import Job, Plan
 from monitorkit.plan.survey import Outlook
+from monitorkit.stats.catalog import FEATURE_CAP_MIB
+from monitorkit.stats.distribution import BUCKETS
 
 _WIDTH = 110
+_MOST_UNFOLDED = 24
+_ROUNDING = "Inside compiled code, activation monitors change what is fused on due steps, and so may change rounding."
 
 
-def brief(outlooks: Sequence[Outlook]) -> str:
+def brief(plan: Plan, outlooks: Sequence[Outlook]) -> str:
     """A line for start-up."""
     names = list(dict.fromkeys(outlook.job.spec.name for outlook in outlooks))
+    idle = f" (made for other stages: {', '.join(plan.idle)})" if plan.idle else ""
     if not names:
-        return "No monitors are on."
-    return f"{plural(len(names), 'monitor')}, {plural(sum(len(o.keys) for o in outlooks), 'key')}: {', '.join(names)}"
+        return f"No monitors are on{idle}."
+    keys = sum(len(outlook.keys) for outlook in outlooks)
+    return f"{plural(len(names), 'monitor')}, {plural(keys, 'key')}: {', '.join(names)}{idle}"
 
 
-def full(outlooks: Sequence[Outlook], notes: Sequence[str]) -> str:
+def full(plan: Plan, outlooks: Sequence[Outlook]) -> str:
     """The dispatch table, then each job's layers and keys."""
     rows = [("hook", "monitor", "source", "layers", "frequency", "keys", "bytes read")]
     details = []
     for outlook in outlooks:
         job, layers, keys = outlook.job, outlook.layers, outlook.keys
-        counts = f"{len(layers):,}", _frequency(job), f"{len(keys):,}", _size(outlook.bytes_read)
-        rows.append((job.hook.name, job.label, job.spec.source, *counts))
-        details += ["", f"{job.label} at {job.hook.name}", _listing("layers", layers), _listing("keys", keys)]
+        tapped = bool(job.spec.stage)
+        hook = (
+            f"{job.hook.stage} {'backward' if job.spec.source == 'output_grad' else 'forward'}"
+            if tapped
+            else job.hook.name
+        )
+        size = "by batch" if tapped else _size(outlook.bytes_read)
+        rows.append((hook, job.label, job.spec.source, f"{len(layers):,}", _frequency(job), f"{len(keys):,}", size))
+        details += ["", f"{job.label} at {hook}", _listing("layers", layers), _listing("keys", keys)]
+        details += [_listing("holds", held)] if (held := _memory(job)) else []
+    notes = [*plan.notes, *([_ROUNDING] if any(outlook.job.spec.stage for outlook in outlooks) else [])]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([brief(outlooks), "", *table, *details, *(f"\nNote: {note}" for note in notes)])
+    return "\n".join([brief(plan, outlooks), "", *table, *details, *(f"\nNote: {note}" for note in notes)])
+
+
+def _memory(job: Job) -> list[str]:
+    held = []
+    for read in job.reads.values():
+        if read.probe.kind == "features":
+            held.append(f"up to {FEATURE_CAP_MIB} MiB of features")
+        elif read.probe.kind == "values":
+            held.append(f"a sorted copy of each {read.probe.source} that it reads")
+        elif "sketch" in read.fields:
+            held.append(f"{_size(len(job.groups) * BUCKETS * 8)} of {read.probe.source} sketches")
+    return held
 
 
 def _listing(title: str, names: Sequence[str]) -> str:
     indent = f"  {title}:".ljust(10)
     return textwrap.fill(
-        ", ".join(names) or "none yet",
+        ", ".join(_folded(names) if len(names) > _MOST_UNFOLDED else names) or "none",
         _WIDTH,
         initial_indent=indent,
         subsequent_indent=" " * len(indent),
         break_long_words=False,
         break_on_hyphens=False,
     )
+
+
+def _folded(names: Sequence[str]) -> list[str]:
+    """Names that differ only in their first number, as one: `h.{0..11}.weight`."""
+    families: dict[tuple[str, str], list[int]] = {}
+    for name in names:
+        match = re.fullmatch(r"(.*?[./])(0|[1-9]\d*)(\..*|)", name)
+        head, number, tail = match.groups() if match else (name, None, "")
+        families.setdefault((head, tail), []).extend([int(number)] if number else [])
+    folded = []
+    for (head, tail), numbers in families.items():
+        if len(numbers) > 2 and numbers == list(range(numbers[0], numbers[-1] + 1)):
+            folded.append(f"{head}{{{numbers[0]}..{numbers[-1]}}}{tail}")
+        else:
+            folded += [f"{head}{number}{tail}" for number in numbers] or [head]
+    return folded
 
 
 def _frequency(job: Job) -> str:

@@ -3,10 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from monitorkit.plan.layers import Layer
+from monitorkit.plan.layers import ROOT, Layer
 
 TOTAL = "total"
-ROOT = "root"
 
 _BLOCK = re.compile(r"(?:[^.]*\.)*?\d+(?=\.|$)")
 

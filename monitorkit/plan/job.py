@@ -3,17 +3,41 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from monitorkit.config.expression import Term
 from monitorkit.config.spec import MonitorSpec
 from monitorkit.hooks import Hook
 from monitorkit.plan.layers import Layer, current
+from monitorkit.stats.catalog import DistributionStat
 
 
 @dataclass(frozen=True)
 class Probe:
-    """A way to read layers. Monitors with equal probes share one pass over each tensor."""
+    """A way to read layers. Monitors with equal probes share one pass over each tensor.
+
+    Attributes:
+        kind: Which collector takes the tensors.
+        private_to: The label and hook of the only job that may use this probe.
+    """
 
     source: str
+    kind: str
     optimizer: int | None = None
+    select: str | None = None
+    transform: str | None = None
+    mask: str | None = None
+    channel_dim: int | str | None = None
+    private_to: tuple[str, str] | None = None
+
+
+def collector_kind(spec: MonitorSpec, term: Term) -> str:
+    if spec.kind != "numbers":
+        return spec.kind
+    return "values" if spec.exact and isinstance(term.stat, DistributionStat) else "summary"
+
+
+def read_key(spec: MonitorSpec, term: Term) -> str:
+    """Which of a job's reads serves a term."""
+    return f"{term.source or spec.source}:{collector_kind(spec, term)}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +68,7 @@ class Job:
 
     Attributes:
         label: The first part of the job's keys.
-        reads: By source name, the monitor's own source first.
+        reads: By `read_key`.
     """
 
     spec: MonitorSpec
@@ -55,8 +79,13 @@ class Job:
     reads: dict[str, Read]
 
     @property
+    def own_key(self) -> str:
+        """The key of the first read of the monitor's own source."""
+        return next(key for key, read in self.reads.items() if read.probe.source == self.spec.source)
+
+    @property
     def own_read(self) -> Read:
-        return self.reads[self.spec.source]
+        return self.reads[self.own_key]
 
 
 @dataclass
@@ -64,7 +93,9 @@ class Plan:
     """
     Attributes:
         notes: What the user should know about the plan, though it can run.
+        idle: The monitors whose stages this call of the Trainer does not run.
     """
 
     jobs: list[Job] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    idle: list[str] = field(default_factory=list)

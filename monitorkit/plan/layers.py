@@ -1,7 +1,7 @@
-"""The parameters and buffers of a model under their clean names, and a monitor's choice among them."""
+"""The modules, parameters and buffers of a model under their clean names, and a monitor's choice among them."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -9,7 +9,11 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from monitorkit.config.spec import MonitorSpec
+from monitorkit.plan.roles import FINDERS, channels_first_ranks, is_leaf, type_names
 
+ROOT = "root"
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _WRAPPERS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 
 
@@ -22,14 +26,16 @@ class Layer:
     """Something that monitors can select. It is looked up at every reading, since modules replace their tensors.
 
     Attributes:
-        attribute: The tensor's name in its owner.
+        attribute: The tensor's name in its owner; empty for a module.
         aliases: Every name of a shared layer, each with the module that owns it under that name.
+        channels_first_ranks: Tensors with one of these numbers of axes have their channels on axis 1.
     """
 
     name: str
     owner: nn.Module
     attribute: str
     aliases: dict[str, nn.Module] = field(default_factory=dict)
+    channels_first_ranks: Sequence[int] = ()
 
     def module_name(self, alias: str) -> str:
         return alias.removesuffix(self.attribute).removesuffix(".")
@@ -55,6 +61,21 @@ class Inventory:
     def buffer(self) -> list[Layer]:
         return self._tensors("named_buffers")
 
+    @cached_property
+    def module(self) -> list[Layer]:
+        """The modules that can be called. Where a wrapper and what it wraps share a name, the wrapped one."""
+        by_name = dict(self._modules)
+        uncalled = {module.out_proj for module in by_name.values() if isinstance(module, nn.MultiheadAttention)}
+        layers: dict[int, Layer] = {}
+        ranks: Sequence[int] = ()
+        for name, module in by_name.items():
+            ranks = _last_ranks([module], ranks)
+            callable_ = type(module).forward is not nn.Module.forward and not isinstance(module, _CONTAINERS)
+            if callable_ and module not in uncalled and ".parametrizations." not in f".{name}.":
+                layer = Layer(name or ROOT, module, "", channels_first_ranks=_last_ranks(module.modules(), ranks))
+                layers.setdefault(id(module), layer).aliases[name] = module
+        return list(layers.values())
+
     def of_kind(self, kind: str) -> list[Layer]:
         return getattr(self, kind)
 
@@ -64,25 +85,34 @@ class Inventory:
             # The base class's method: wrappers override theirs to show the tensors of what they wrap.
             for attribute, tensor in getattr(nn.Module, method)(module, recurse=False, remove_duplicate=False):
                 name = f"{prefix}.{attribute}" if prefix else attribute
-                layers.setdefault(id(tensor), Layer(name, module, attribute)).aliases[name] = module
+                layer = Layer(name, module, attribute, channels_first_ranks=channels_first_ranks(module))
+                layers.setdefault(id(tensor), layer).aliases[name] = module
         return list(layers.values())
 
 
-def type_names(module: nn.Module) -> list[str]:
-    return [cls.__name__ for cls in type(module).__mro__[:-1]]
+def _last_ranks(modules: Iterable[nn.Module], ranks: Sequence[int]) -> Sequence[int]:
+    """A module without weights of its own, such as a ReLU or a whole block, has the layout of the last with some."""
+    for module in modules:
+        if (own := channels_first_ranks(module)) or next(module.parameters(recurse=False), None) is not None:
+            ranks = own
+    return ranks
 
 
-def select(layers: Iterable[Layer], spec: MonitorSpec) -> Iterator[tuple[Layer, str]]:
+def select(layers: Sequence[Layer], spec: MonitorSpec) -> Iterator[tuple[Layer, str]]:
     """The layers that a monitor watches, each with the first of its names that matched."""
     types = {name.rpartition(".")[2] for name in spec.types}
+    is_wanted, is_excluded = _matcher(spec.layers, layers), _matcher(spec.exclude, layers)
     for layer in layers:
-        if spec.exclude and any(_matches(spec.exclude, alias) for alias in layer.aliases):
+        if spec.exclude and any(is_excluded(layer, alias) for alias in layer.aliases):
+            continue
+        if not layer.attribute and not spec.layers and not types and not is_leaf(layer.owner):
             continue
         for alias, owner in layer.aliases.items():
-            if (not spec.layers or _matches(spec.layers, alias)) and (not types or types & {*type_names(owner)}):
+            if (not spec.layers or is_wanted(layer, alias)) and (not types or types & {*type_names(owner)}):
                 yield layer, alias
                 break
 
 
-def _matches(patterns: Iterable[re.Pattern[str]], name: str) -> bool:
-    return any(pattern.search(name) for pattern in patterns)
+def _matcher(patterns: Sequence[re.Pattern[str]], layers: Sequence[Layer]) -> Callable[[Layer, str], bool]:
+    by_role = {layer for p in patterns if p.pattern in FINDERS for layer in FINDERS[p.pattern](layers)}
+    return lambda layer, name: layer in by_role or any(pattern.search(name) for pattern in patterns)

@@ -1,6 +1,6 @@
 """What a plan will read and log on the model as it stands, for the key limit and the printed plan."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from torch import nn
@@ -10,7 +10,7 @@ from monitorkit.errors import ConfigError, Fault, abridge
 from monitorkit.plan.compile import compile_plan
 from monitorkit.plan.job import Job, Plan
 from monitorkit.plan.layers import Inventory
-from monitorkit.sources.base import Reader
+from monitorkit.sources.readers import Readers
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,15 @@ class Outlook:
 
 
 def checked_plan(
-    config: Config, model: nn.Module, readers: Mapping[str, Reader], optimizers: int
+    config: Config, model: nn.Module, readers: Readers, stages: Collection[str]
 ) -> tuple[Plan, list[Outlook]]:
     """The plan for a model, or one `ConfigError` with every fault, whether or not it took the model to see it."""
     faults = list(config.faults)
-    plan = compile_plan(config.monitors, Inventory(model), optimizers, faults)
+    plan = compile_plan(config.monitors, Inventory(model), len(readers.optimizers), faults)
+    planned = {job.spec.name: job for job in plan.jobs}
+    plan.jobs = [job for job in plan.jobs if job.hook.stage is None or job.hook.stage in stages]
+    running = {job.spec.name for job in plan.jobs}
+    plan.idle = [name for name in planned if name not in running]
     outlooks = _survey(plan, readers)
     _check_keys(outlooks, config.options, faults)
     if faults:
@@ -34,25 +38,25 @@ def checked_plan(
     return plan, outlooks
 
 
-def _survey(plan: Plan, readers: Mapping[str, Reader]) -> list[Outlook]:
+def _survey(plan: Plan, readers: Readers) -> list[Outlook]:
     """An outlook per job. Adds what it notices about the tensors to the plan's notes."""
     outlooks = []
     complex_layers: dict[str, None] = {}
     for job in plan.jobs:
         found = {}
-        for source, read in job.reads.items():
+        for key, read in job.reads.items():
             layers = list(dict.fromkeys(layer for group in read.admitted() for layer in group))
-            tensors = zip(layers, readers[source].expected(layers, read.probe), strict=True)
-            found[source] = {layer: tensor for layer, tensor in tensors if tensor is not None}
+            tensors = zip(layers, readers[read.probe.source].expected(layers, read.probe), strict=True)
+            found[key] = {layer: tensor for layer, tensor in tensors if tensor is not None}
         everything = [pair for tensors in found.values() for pair in tensors.items()]
         complex_layers |= {layer.name: None for layer, tensor in everything if tensor.is_complex()}
-        own = found[job.spec.source]
+        own = found[job.own_key]
         groups = [name for name, layers in zip(job.groups, job.own_read.groups, strict=True) if own.keys() & layers]
         outlooks.append(
             Outlook(
                 job,
                 layers=[layer.name for layer in own],
-                keys=[f"{job.label}/{stat.key}/{group}" for stat in job.spec.stats for group in groups],
+                keys=[f"{job.label}/{stat}/{group}" for stat in job.spec.stat_keys for group in groups],
                 bytes_read=sum(tensor.numel() * tensor.element_size() for _, tensor in everything),
             )
         )
@@ -63,8 +67,10 @@ def _survey(plan: Plan, readers: Mapping[str, Reader]) -> list[Outlook]:
 
 def _check_keys(outlooks: Sequence[Outlook], options: Options, faults: list[Fault]) -> None:
     counts: dict[str, int] = {}
+    # Only `describe` plans all stages together, and it counts the keys of a fit.
+    fitting = any(outlook.job.hook.stage == "train" for outlook in outlooks)
     for outlook in outlooks:
-        if "charts" in outlook.job.spec.to:
+        if "charts" in outlook.job.spec.to and not (fitting and outlook.job.hook.stage in ("test", "predict")):
             counts[outlook.job.spec.name] = counts.get(outlook.job.spec.name, 0) + len(outlook.keys)
     if (total := sum(counts.values())) > options.max_keys:
         largest = [f"{name} ({count:,})" for name, count in sorted(counts.items(), key=lambda item: -item[1])]

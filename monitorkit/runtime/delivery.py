@@ -1,27 +1,29 @@
 """Hands reports to every sink, so that no sink's failure reaches another sink or the training loop."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import WandbLogger
 
 from monitorkit.config.spec import MonitorSpec
 from monitorkit.messages import Messages
+from monitorkit.runtime.launch import Launch
 from monitorkit.sinks.base import Report, Sink
 from monitorkit.sinks.loggers import CallbackMetricsSink, LoggerSink
-from monitorkit.sinks.record import RecordSink
+from monitorkit.sinks.tensors import TensorFiles
 from monitorkit.sinks.wandb import WandbSink
 from monitorkit.sources.base import Reader
+from monitorkit.sources.readers import Readers
 
 
 class Delivery:
-    def __init__(self, trainer: Trainer, record: RecordSink, messages: Messages) -> None:
+    def __init__(self, trainer: Trainer, launch: Launch, messages: Messages) -> None:
         self._messages = messages
-        self._sinks: list[Sink] = [CallbackMetricsSink(trainer)]
+        self._sinks: list[Sink] = [CallbackMetricsSink(trainer), launch.channels]
         if trainer.is_global_zero:
             loggers = (WandbSink(x) if isinstance(x, WandbLogger) else LoggerSink(x) for x in trainer.loggers)
-            self._sinks += [record, *loggers]
+            self._sinks += [launch.record, TensorFiles(launch.folder), *loggers]
 
     def open(self, specs: Sequence[MonitorSpec]) -> None:
         for sink in self._sinks:
@@ -30,7 +32,7 @@ class Delivery:
                     sink.record_config(specs)
                 sink.write([])
 
-    def deliver(self, readers: Mapping[str, Reader], reports: list[Report]) -> None:
+    def deliver(self, readers: Readers, reports: list[Report]) -> None:
         for report in reports:
             if report.is_empty:
                 self._explain(report, readers[report.job.spec.source])
@@ -41,7 +43,12 @@ class Delivery:
     def _explain(self, report: Report, reader: Reader) -> None:
         job = report.job
         reason = reader.why_empty(job.hook.name)
-        if any(len(stat.terms) > 1 or "m2" in stat.terms[0].stat.needs for stat in job.spec.stats):
+        if job.spec.select[1:]:
+            return  # a list may name arguments that few modules have; layers that have none of them are named apart
+        if all(stat.history in ("avg", "ratio", "zscore") for stat in job.spec.stats):
+            self._messages.once(f"Monitor {job.label} has no value until its history has filled.", level=logging.INFO)
+            return
+        if any(len(stat.terms) > 1 or str(stat) in ("std", "kurtosis") for stat in job.spec.stats):
             reason += "; or the stat divides by zero"
         # A window's first hooks see the previous step's gradients, and step 0 has no previous step.
         level = logging.DEBUG if job.hook.opens_window and report.step == 0 else logging.WARNING

@@ -13,11 +13,12 @@ from monitorkit.plan.job import Plan
 from monitorkit.runtime.clock import Clock
 from monitorkit.runtime.delivery import Delivery
 from monitorkit.runtime.dispatcher import Dispatcher
+from monitorkit.runtime.gatherer import Gatherer
 from monitorkit.runtime.outbox import Outbox
-from monitorkit.sources.gradients import LossScale
-from monitorkit.sources.readers import make_readers
+from monitorkit.sources.readers import Readers
 
 _EPOCH_ENDS = {hook_name(stage, "epoch_end") for stage in STAGES}
+_BATCH_STARTS = {hook_name(stage, "batch_start"): HOOKS[hook_name(stage, "batch_end")] for stage in STAGES}
 _BATCH_ENDS = {hook_name(stage, "batch_end") for stage in STAGES}
 
 
@@ -31,13 +32,14 @@ class Engine:
         self._device = home_of(trainer.strategy.root_device)
         self.optimizers = list(trainer.optimizers) if clock.fitting else []
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        self._loss_scale = LossScale(scaler, self.optimizers, trainer.strategy.root_device)
-        self.readers = make_readers(self.optimizers, self._loss_scale)
+        self.readers = Readers(self.optimizers, scaler, trainer.strategy.root_device)
+        self._loss_scale = self.readers.loss_scale
         self._outbox = Outbox(partial(delivery.deliver, self.readers))
         self.load(Plan())
 
     def load(self, plan: Plan) -> None:
-        self._dispatcher = Dispatcher(plan, self.readers, self._clock, self._outbox, self._messages, self._device)
+        gatherer = Gatherer(plan.jobs, self.readers, self._messages, self._device)
+        self._dispatcher = Dispatcher(plan, gatherer, self._clock, self._outbox, self._messages, self._device)
 
     def on(self, hook: Hook, args: Sequence[Any]) -> None:
         name, dispatcher = hook.name, self._dispatcher
@@ -54,7 +56,11 @@ class Engine:
             if not self._trainer.lightning_module.automatic_optimization:
                 self._explain_missed_hooks()
 
+        if name in _BATCH_ENDS or name in _BATCH_STARTS or hook.clock == "epoch":
+            self.readers.activations.stop()
         dispatcher.run(hook, optimizer)
+        if name in _BATCH_STARTS:
+            dispatcher.listen(_BATCH_STARTS[name], args[0])
 
         if hook.clock != "step":
             self._close_periods(hook)
@@ -81,4 +87,4 @@ class Engine:
                 self._messages.once(text, topic=(track.job, "missed"))
 
     def close(self) -> None:
-        self._loss_scale.close()
+        self.readers.close()

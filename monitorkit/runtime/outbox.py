@@ -1,45 +1,52 @@
-"""Gets a step's readings off the device in one copy, and hands them over once that copy has landed."""
+"""Gets a step's results off the device in one copy, and hands them over once that copy has landed."""
 
 from collections.abc import Callable, Iterator
-from itertools import islice
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from monitorkit.devices import Download
 from monitorkit.plan.job import Job
-from monitorkit.runtime.track import Readings
-from monitorkit.sinks.base import Report
+from monitorkit.runtime.track import Result
+from monitorkit.sinks.base import Cell, Histogram, Report
 
 
 class _Entry(NamedTuple):
     job: Job
     step: int
-    readings: Readings
+    result: Result
+
+    def tensors(self) -> Iterator[Tensor]:
+        for reading in self.result.readings.values():
+            yield from reading
+        for by_stat in self.result.tensors.values():
+            yield from by_stat.values()
 
 
 class Outbox:
     def __init__(self, deliver: Callable[[list[Report]], None]) -> None:
         self._deliver = deliver
         self._waiting: list[_Entry] = []
-        self._in_flight: tuple[list[_Entry], Download] | None = None
+        self._in_flight: tuple[list[_Entry], list[int], Download] | None = None
 
     def __bool__(self) -> bool:
         return bool(self._waiting or self._in_flight)
 
-    def post(self, job: Job, step: int, readings: Readings) -> None:
-        self._waiting.append(_Entry(job, step, readings))
+    def post(self, job: Job, step: int, result: Result) -> None:
+        self._waiting.append(_Entry(job, step, result))
 
     def end_step(self) -> None:
-        """Delivers the previous step's readings and sends off this step's, without waiting for them."""
+        """Delivers the previous step's results and sends off this step's, without waiting for them."""
         self._collect()
         if self._waiting:
             entries, self._waiting = self._waiting, []
-            readings = [reading for entry in entries for reading in entry.readings.values()]
-            values = torch.cat([reading.value for reading in readings])
-            known = torch.cat([reading.known for reading in readings])
-            download = Download(torch.stack([values, known.double()]))
-            self._in_flight = entries, download
+            tensors = [tensor for entry in entries for tensor in entry.tensors()]
+            # As bytes, so that one copy serves all dtypes; the widest go first, which keeps each one aligned.
+            order = sorted(range(len(tensors)), key=lambda i: -tensors[i].element_size())
+            parts = [_as_bytes(tensors[i]) for i in order] or [torch.empty(0, dtype=torch.uint8)]
+            download = Download(torch.cat(parts))
+            self._in_flight = entries, order, download
             if not download.deferred:
                 self._collect()
 
@@ -49,13 +56,28 @@ class Outbox:
         self._collect()
 
     def _collect(self) -> None:
-        if self._in_flight is not None:
-            (entries, download), self._in_flight = self._in_flight, None
-            values, known = download.wait().tolist()
-            cells = (value if ok else None for value, ok in zip(values, known, strict=True))
-            self._deliver([_report(entry, cells) for entry in entries])
+        if self._in_flight is None:
+            return
+        (entries, order, download), self._in_flight = self._in_flight, None
+        tensors = [tensor for entry in entries for tensor in entry.tensors()]
+        chunks = download.wait().split([tensors[i].nbytes for i in order] or 1)
+        for i, chunk in zip(order, chunks, strict=False):
+            tensors[i] = chunk.view(tensors[i].dtype).view(tensors[i].shape)
+        on_host = iter(tensors)
+        self._deliver([_report(entry, on_host) for entry in entries])
 
 
-def _report(entry: _Entry, cells: Iterator[float | None]) -> Report:
-    columns = {key: list(islice(cells, len(entry.job.groups))) for key in entry.readings}
-    return Report(entry.job, entry.step, entry.job.groups, columns)
+def _as_bytes(tensor: Tensor) -> Tensor:
+    flat = tensor.reshape(-1)
+    return (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
+
+
+def _report(entry: _Entry, on_host: Iterator[Tensor]) -> Report:
+    columns = {key: _column(next(on_host), next(on_host)) for key in entry.result.readings}
+    tensors = {group: {stat: next(on_host).clone() for stat in stats} for group, stats in entry.result.tensors.items()}
+    return Report(entry.job, entry.step, entry.job.groups, columns, tensors)
+
+
+def _column(values: Tensor, known: Tensor) -> list[Cell]:
+    cells = values.tolist() if values.dim() == 1 else [Histogram.from_row(row) for row in values.tolist()]
+    return [cell if ok else None for cell, ok in zip(cells, known.tolist(), strict=True)]

@@ -17,8 +17,8 @@ from monitorkit.plan.survey import checked_plan
 from monitorkit.runtime.clock import Clock
 from monitorkit.runtime.delivery import Delivery
 from monitorkit.runtime.engine import Engine
+from monitorkit.runtime.launch import Launch
 from monitorkit.sinks.console import ConsoleLog, show
-from monitorkit.sinks.record import RecordSink
 
 # Layers may still be added, wrapped or sharded after these, so they run on a plan of their own.
 _EARLY = ("setup", "on_load_checkpoint")
@@ -26,13 +26,14 @@ _BATCH_LIMITS = ("limit_train_batches", "limit_val_batches", "limit_test_batches
 
 
 class Session:
-    def __init__(self, config: Config, trainer: Trainer, module: LightningModule, record: RecordSink) -> None:
+    def __init__(self, config: Config, trainer: Trainer, module: LightningModule, launch: Launch) -> None:
         self._config = config
         self._trainer = trainer
         self._module = module
         self._messages = Messages(config.options.on_error)
         self._clock = Clock(trainer)
-        self._delivery = Delivery(trainer, record, self._messages)
+        self._delivery = Delivery(trainer, launch, self._messages)
+        launch.channels.main_stage = self._clock.main_stage
         self._engine: Engine | None = None
         self._first_hook = "on_fit_start" if self._clock.fitting else hook_name(self._clock.main_stage, "start")
         self._console = ConsoleLog(trainer.global_rank)
@@ -65,12 +66,13 @@ class Session:
 
     def _start(self) -> None:
         engine = self._engine = self._new_engine()
-        plan, outlooks = checked_plan(self._config, self._module, engine.readers, len(engine.optimizers))
+        stages = ("train", "validate") if self._clock.fitting else (self._clock.main_stage,)
+        plan, outlooks = checked_plan(self._config, self._module, engine.readers, stages)
         if self._config.options.dry_run:
             if self._trainer.is_global_zero:
-                show(Text(describe.full(outlooks, plan.notes)))
+                show(Text(describe.full(plan, outlooks)))
             return
-        log.info("%s", describe.brief(outlooks))
+        log.info("%s", describe.brief(plan, outlooks))
         for note in plan.notes:
             self._messages.once(note)
         self._delivery.open(self._config.monitors)

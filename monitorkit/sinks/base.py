@@ -1,10 +1,33 @@
 """What sinks receive."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
 
 from monitorkit.plan.job import Job
+
+
+class Histogram(NamedTuple):
+    """Counts in equal bins from `low` to `high`."""
+
+    low: float
+    high: float
+    counts: list[int]
+
+    @classmethod
+    def from_row(cls, row: Sequence[float]) -> "Histogram":
+        return cls(row[0], row[1], [int(count) if math.isfinite(count) else 0 for count in row[2:]])
+
+    @property
+    def edges(self) -> list[float]:
+        bins = len(self.counts)
+        return [self.low + (self.high - self.low) * i / bins for i in range(bins + 1)]
+
+
+Cell = float | Histogram | None
 
 
 @dataclass(frozen=True)
@@ -14,9 +37,10 @@ class Report:
     job: Job
     step: int
     groups: tuple[str, ...]
-    columns: dict[str, list[float | None]]
+    columns: dict[str, list[Cell]]
+    tensors: dict[str, dict[str, Tensor]]
 
-    def items(self) -> Iterator[tuple[str, float]]:
+    def items(self) -> Iterator[tuple[str, float | Histogram]]:
         """Each key that has a value."""
         for stat, column in self.columns.items():
             prefix = f"{self.job.label}/{stat}/"
@@ -26,7 +50,7 @@ class Report:
 
     @property
     def is_empty(self) -> bool:
-        return all(value is None for column in self.columns.values() for value in column)
+        return not self.tensors and all(value is None for column in self.columns.values() for value in column)
 
 
 class Sink(Protocol):
@@ -35,10 +59,15 @@ class Sink(Protocol):
     def write(self, reports: Sequence[Report]) -> None: ...
 
 
-def chart_rows(reports: Sequence[Report]) -> dict[int, dict[str, float]]:
-    """The values that are bound for charts, as one row per step."""
-    rows: dict[int, dict[str, float]] = {}
+def chart_rows(reports: Sequence[Report]) -> Iterator[tuple[int, dict[str, float], dict[str, Histogram]]]:
+    """The values that are bound for charts: for each step, its numbers and its histograms."""
+    rows: dict[int, tuple[dict[str, float], dict[str, Histogram]]] = {}
     for report in reports:
-        if "charts" in report.job.spec.to and not report.is_empty:
-            rows.setdefault(report.step, {}).update(report.items())
-    return rows
+        if "charts" in report.job.spec.to:
+            numbers, histograms = rows.setdefault(report.step, ({}, {}))
+            for key, value in report.items():
+                if isinstance(value, Histogram):
+                    histograms[key] = value
+                else:
+                    numbers[key] = value
+    return ((step, *row) for step, row in rows.items() if any(row))

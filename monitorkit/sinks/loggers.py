@@ -1,13 +1,14 @@
 """Lightning's own outlets. `self.log` is not among them: it costs a millisecond a key, and many hooks forbid it."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.loggers import Logger
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
 
 from monitorkit import compat
-from monitorkit.sinks.base import Report, chart_rows
+from monitorkit.sinks.base import Histogram, Report, chart_rows
 
 
 class LoggerSink:
@@ -16,8 +17,20 @@ class LoggerSink:
         self._logger = logger
 
     def write(self, reports: Sequence[Report]) -> None:
-        for step, row in chart_rows(reports).items():
-            self._logger.log_metrics(row, step=step)
+        for step, numbers, histograms in chart_rows(reports):
+            if numbers:
+                self._logger.log_metrics(numbers, step=step)
+            if isinstance(self._logger, TensorBoardLogger):
+                for key, histogram in histograms.items():
+                    _add_histogram(self._logger, key, histogram, step)
+
+
+def _add_histogram(logger: TensorBoardLogger, key: str, histogram: Histogram, step: int) -> None:
+    low, high, counts = histogram
+    edges = histogram.edges
+    middles = [(a + b) / 2 for a, b in pairwise(edges)]
+    total, squares = (sum(n * x**power for n, x in zip(counts, middles, strict=True)) for power in (1, 2))
+    logger.experiment.add_histogram_raw(key, low, high, sum(counts), total, squares, edges[1:], counts, step)
 
 
 class CallbackMetricsSink:
@@ -29,6 +42,6 @@ class CallbackMetricsSink:
         self._trainer = trainer
 
     def write(self, reports: Sequence[Report]) -> None:
-        for row in chart_rows(reports).values():
+        for _, row, _ in chart_rows(reports):
             values = torch.tensor(list(row.values()), dtype=torch.float64, device="cpu")
             compat.callback_metrics(self._trainer).update(zip(row, values.unbind(), strict=True))

@@ -8,7 +8,7 @@ from typing import Any
 
 from monitorkit import record_format
 from monitorkit.config.spec import MonitorSpec
-from monitorkit.sinks.base import Report
+from monitorkit.sinks.base import Histogram, Report
 
 _Layout = tuple[str, tuple[str, ...], tuple[str, ...]]
 
@@ -37,13 +37,13 @@ class RecordSink:
         layouts = dict(self._layouts)
         lines: list[dict[str, Any]] = []
         for report in reports:
-            if report.is_empty:
+            if report.is_empty or not report.columns:
                 continue
             monitor, stats, groups = layout = report.job.label, tuple(report.columns), report.groups
             if layout not in layouts:
                 index = layouts[layout] = len(layouts)
                 lines.append({"type": "layout", "id": index, "monitor": monitor, "stats": stats, "groups": groups})
-            values = list(report.columns.values())
+            values = [[x._asdict() if isinstance(x, Histogram) else x for x in c] for c in report.columns.values()]
             lines.append({"type": "values", "layout": layouts[layout], "step": report.step, "values": values})
         self._append(lines)
         self._layouts = layouts

@@ -1,7 +1,9 @@
 """Weights & Biases."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 from lightning.pytorch.loggers import WandbLogger
 
 from monitorkit import compat
@@ -21,7 +23,14 @@ class WandbSink:
         self._logger.experiment.config.update({"monitors": monitors}, allow_val_change=True)
 
     def write(self, reports: Sequence[Report]) -> None:
-        for step, row in chart_rows(reports).items():
+        import wandb  # slow to import, and loaded already by the logger
+
+        for step, numbers, histograms in chart_rows(reports):
+            native = {
+                key: wandb.Histogram(np_histogram=(np.array(h.counts), np.array(h.edges)))
+                for key, h in histograms.items()
+            }
+            row: dict[str, Any] = numbers | native
             # Lightning sets the x-axis only for a run that it created. Exact names, since globs may lose to the user's.
             for key in row.keys() - self._defined:
                 name = compat.wandb_key(self._logger, key)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from monitorkit.hooks import HOOKS
+from monitorkit.hooks import HOOKS, STAGES, hook_name
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Source:
 
     name: str
     doc: str
-    layers: Literal["parameter", "buffer"]
+    layers: Literal["parameter", "buffer", "module"]
     hooks: tuple[str, ...]
 
 
@@ -32,10 +32,25 @@ _WITH_GRADIENTS = (
     "on_save_checkpoint",
     "on_exception",
 )
+# Activations are reduced as they appear, and their results are taken when the batch ends.
+_BATCH_ENDS = tuple(hook_name(stage, "batch_end") for stage in STAGES)
+
+ROLES = {
+    "@block": "the outermost numbered modules, such as transformer.h.3; in a model without any, the same as @linear",
+    "@linear": "linear layers and convolutions",
+    "@head": "the last of those",
+    "@nonlinearity": "activation functions",
+    "@two_inputs": "leaf modules that take two or more inputs",
+}
 
 _SOURCES = [
     Source("param", "the weights", "parameter", _EVERYWHERE),
     Source("buffer", "the buffers, such as running statistics", "buffer", _EVERYWHERE),
     Source("grad", "the gradients of the weights, without any loss scale", "parameter", _WITH_GRADIENTS),
+    Source("input", "what modules are called with", "module", _BATCH_ENDS),
+    Source("output", "what modules return", "module", _BATCH_ENDS),
+    Source(
+        "output_grad", "the gradient of the loss at modules' outputs, without any loss scale", "module", _BATCH_ENDS[:1]
+    ),
 ]
 SOURCES = {source.name: source for source in _SOURCES}

@@ -10,9 +10,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from monitorkit.stats.formats import FORMATS
+
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from monitorkit.stats.distribution import Distribution
     from monitorkit.stats.summary import Summary
 
 # Up to this power, a sum over any float32 values fits float64.
@@ -20,17 +23,64 @@ _LARGEST_PLAIN_POWER = 4
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 
 
+FEATURE_CAP_MIB = 256
+TOP_CHANNELS = 3
+HISTORIES = {
+    "avg": "mean of the last `window` finite readings before this one",
+    "ratio": "this reading over that mean",
+    "zscore": "this reading's distance from that mean, in standard deviations",
+    "ema": "exponential moving average with decay 1 - 1/window, this reading included",
+}
+
+
 @dataclass(frozen=True)
-class Stat:
+class BaseStat:
     name: str
     doc: str
-    needs: tuple[str, ...]
-    compute: Callable[[Summary], Tensor]
-    defined: Callable[[Summary], Tensor] = lambda s: s["count"] > 0
 
     def __reduce__(self) -> tuple[object, ...]:
         # `ddp_spawn` pickles the callback, and lambdas do not pickle.
         return find_stat, (self.name,)
+
+
+@dataclass(frozen=True)
+class Stat(BaseStat):
+    needs: tuple[str, ...]
+    compute: Callable[[Summary], Tensor]
+    defined: Callable[[Summary], Tensor] = lambda s: s["count"] > 0
+
+
+@dataclass(frozen=True)
+class DistributionStat(BaseStat):
+    compute: Callable[[Distribution], Tensor]
+    needs: tuple[str, ...] = ("sketch", "finite_min", "finite_max")
+
+
+@dataclass(frozen=True)
+class Feature(BaseStat):
+    """A whole tensor, kept in a file."""
+
+
+def _share(field: str, doc: str) -> Stat:
+    return Stat(field, doc, (field,), lambda s: s[field] / s["count"])
+
+
+def _percentile(q: float) -> DistributionStat:
+    if q > 100:
+        raise ValueError("a percentile lies between p0 and p100")
+    return DistributionStat(f"p{q:.12g}", f"percentile {q:g}", lambda d: d.percentile(q))
+
+
+def _first(count: float) -> Feature:
+    if count < 1:
+        raise ValueError("keep at least one sample")
+    return Feature(f"first{count:.0f}", f"the first {count:.0f} samples")
+
+
+def digest_keys(stat: str) -> list[str]:
+    """What a per-channel monitor charts in place of the vector of its first stat."""
+    channels = [f"{stat}_top{place + 1}_channel" for place in range(TOP_CHANNELS)]
+    return [f"{stat}_top1", *channels, f"{stat}_max_to_median", "dead_frac"]
 
 
 def _norm(p: float) -> Stat:
@@ -72,8 +122,15 @@ _STATS = [
     Stat("nan_count", "number of NaNs", ("nans",), lambda s: s["nans"]),
     Stat("inf_count", "number of infinities", ("infs",), lambda s: s["infs"]),
     Stat("nonfinite_count", "number of NaNs and infinities", ("nans", "infs"), lambda s: s["nans"] + s["infs"]),
+    *(_share(f"underflow_{name}", f"share of elements, not zero, that {name} rounds to zero") for name in FORMATS),
+    *(_share(f"overflow_{name}", f"share of elements, finite, that are out of range in {name}") for name in FORMATS),
 ]
 STATS = {stat.name: stat for stat in _STATS}
+NAMED: dict[str, BaseStat] = {
+    **STATS,
+    "histogram": DistributionStat("histogram", "the finite values in 64 bins", lambda d: d.histogram()),
+    "mean_tensor": Feature("mean_tensor", "element-wise mean of the batches, to a file"),
+}
 
 
 @dataclass(frozen=True)
@@ -83,14 +140,18 @@ class Family:
     name: str
     doc: str
     pattern: str
-    build: Callable[[float], Stat]
+    build: Callable[[float], BaseStat]
 
 
-FAMILIES = [Family("l<p>", "any p-norm, such as l3 or l0.5", f"l{_NUMBER}", _norm)]
+FAMILIES = [
+    Family("l<p>", "any p-norm, such as l3 or l0.5", f"l{_NUMBER}", _norm),
+    Family("p<q>", "any percentile of the finite values, such as p50 or p99.9", f"p{_NUMBER}", _percentile),
+    Family("first<N>", "the first N samples, to a file", r"first(\d+)", _first),
+]
 
 
-def find_stat(name: str) -> Stat | None:
+def find_stat(name: str) -> BaseStat | None:
     for family in FAMILIES:
         if match := re.fullmatch(family.pattern, name):
             return family.build(float(match[1]))
-    return STATS.get(name)
+    return NAMED.get(name)

@@ -7,7 +7,8 @@ A summary maps field names to float64 tensors whose first axis has a row per ten
 | `count`, `zeros`, `nans`, `infs`, ... | numbers of elements | addition |
 | `pow<p>` | sum of `|x|^p` | addition |
 | `norm<p>` | the p-norm, for powers that would overflow | addition, in units of the largest |
-| `min`, `max`, `absmax` | extremes | comparison |
+| `sketch` | int64 counts of the elements in log-spaced buckets | addition |
+| `min`, `max`, `absmax`, `finite_min`, `finite_max` | extremes | comparison |
 | `mean`, `m2`, `m3`, `m4` | the mean, and sums of powers of `x - mean` | addition, about a common pivot |
 
 A merge has two rounds: a maximum (`peaks`), then a sum (`terms`). Anything that can take those two reductions
@@ -25,8 +26,8 @@ Summary = dict[str, Tensor]
 Number = TypeVar("Number", float, Tensor)
 
 MOMENTS = ("m2", "m3", "m4")
-_LOWEST = frozenset({"min"})
-_HIGHEST = frozenset({"max", "absmax"})
+_LOWEST = frozenset({"min", "finite_min"})
+_HIGHEST = frozenset({"max", "absmax", "finite_max"})
 
 
 class Pool(Protocol):
@@ -77,6 +78,11 @@ def concat(summaries: Sequence[Summary]) -> Summary:
         field: torch.cat([s[field] if field in s else torch.full_like(s["count"], neutral(field)) for s in summaries])
         for field in fields
     }
+
+
+def can_rescale(field: str) -> bool:
+    """False for the fields that compare elements with fixed bounds."""
+    return not field.startswith(("sketch", "underflow", "overflow"))
 
 
 def rescale(summary: Summary, factor: Tensor) -> Summary:

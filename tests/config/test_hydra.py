@@ -1,13 +1,16 @@
 """The exported groups, composed by real Hydra into an app that knows nothing of them."""
 
+from pathlib import Path
+
 import pytest
 from hydra import compose, initialize_config_dir
 from hydra.core.global_hydra import GlobalHydra
 from hydra.utils import instantiate
+from torch import nn
 
 from monitorkit import ConfigError, MonitorOrchestrator
 from monitorkit.paths import CONF_DIR
-from tests.support.training import batches, fit, warnings_in
+from tests.support.training import Net, Task, batches, fit, warnings_in
 
 MONITORS = sorted(file.stem for file in (CONF_DIR / "monitors").glob("*.yaml"))
 PRESETS = sorted(file.stem for file in (CONF_DIR / "monitorkit").glob("*.yaml"))
@@ -20,8 +23,19 @@ def app(tmp_path):
         yield lambda *overrides: compose("config", list(overrides))
 
 
+def with_attention():
+    net = Net()
+    net.h[1].add_module("attn", nn.Identity())
+    net.h[1].register_forward_pre_hook(lambda block, args: block.attn(*args))
+    return net
+
+
 def run(cfg):
-    return fit(instantiate(cfg.callbacks.monitorkit, on_error="raise"), data=batches(10))
+    return fit(instantiate(cfg.callbacks.monitorkit, on_error="raise"), Task(with_attention), batches(10))
+
+
+def saved_files():
+    return {file.name.split(".")[0] for file in Path().glob("monitorkit/*/*/*.safetensors")}
 
 
 def monitors_in(record):
@@ -30,14 +44,14 @@ def monitors_in(record):
 
 @pytest.mark.parametrize("name", MONITORS)
 def test_every_shipped_monitor_gives_values_and_no_warning(app, caplog, name):
-    assert monitors_in(run(app(f"+monitors=[{name}]"))) == {name}
+    assert monitors_in(run(app(f"+monitors=[{name}]"))) | saved_files() == {name}
     assert not warnings_in(caplog)
 
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_every_preset_runs_all_its_monitors(app, caplog, name):
     cfg = app(f"+monitorkit={name}")
-    assert monitors_in(run(cfg)) == set(cfg.monitors)
+    assert monitors_in(run(cfg)) | saved_files() == set(cfg.monitors)
     assert not warnings_in(caplog)
 
 

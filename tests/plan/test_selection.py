@@ -91,15 +91,21 @@ def test_describe_shows_the_dispatch_table():
     assert "m/l2/total, m/max/total" in text
 
 
+def test_describe_folds_the_names_of_a_deep_model():
+    deep = nn.ModuleDict({"h": nn.Sequential(*(nn.Linear(1, 1) for _ in range(30))), "head": nn.Linear(1, 1)})
+    text = MonitorOrchestrator({"m": {"source": "param", "stats": "l2"}}).describe(deep)
+    assert "h.{0..29}.weight, h.{0..29}.bias, head.weight, head.bias" in text
+
+
 @pytest.mark.parametrize("call", ["fit", "validate", "test", "predict"])
 def test_a_dry_run_prints_the_plan_and_takes_no_step(capsys, call):
     class Untouchable(Task):
         def loss(self, batch):
             raise AssertionError("a step ran")
 
-    orchestrator = MonitorOrchestrator.from_preset("health", dry_run=True)
+    orchestrator = MonitorOrchestrator.from_preset("health", "+monitors=[dead_units]", dry_run=True)
     trainer = make_trainer(orchestrator, min_epochs=1, num_sanity_val_steps=2)
     getattr(trainer, call)(Untouchable(), *[loader(batches())] * (2 if call == "fit" else 1))
-    assert "grad_norm/l2/net.h.1" in capsys.readouterr().out
+    assert "/dead_frac/net.h.1.act" in capsys.readouterr().out
     assert orchestrator.run_dir is None
     assert trainer.limit_train_batches == 1.0

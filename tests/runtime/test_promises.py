@@ -6,9 +6,10 @@ from lightning.pytorch import Callback
 from torch import nn
 
 from monitorkit import MonitorOrchestrator
+from monitorkit.collectors import summaries
 from monitorkit.devices import Download
 from monitorkit.hooks import HOOKS
-from monitorkit.runtime import outbox, sweep
+from monitorkit.runtime import outbox
 from monitorkit.stats.catalog import STATS
 from tests.support.ops import OpLog
 from tests.support.training import ListLogger, Net, Spy, Task, batches, fit, loader, make_trainer, with_scaler
@@ -20,6 +21,9 @@ EVERYTHING = {
         "buffer": "on_train_batch_end",
         "grad": ["on_after_backward", "on_before_optimizer_step"],
     }.items()
+} | {
+    source: {"source": source, "stats": ["std", "p50_ema", "histogram"], "every": 1}
+    for source in ("input", "output", "output_grad")
 }
 
 
@@ -54,8 +58,8 @@ def test_an_idle_step_runs_no_tensor_op():
 
 def test_a_tensor_is_summarised_once_however_many_monitors_watch_it(monkeypatch):
     seen = []
-    summarize = sweep.summarize
-    monkeypatch.setattr(sweep, "summarize", lambda tensors, *a: seen.extend(tensors) or summarize(tensors, *a))
+    summarize = summaries.summarize
+    monkeypatch.setattr(summaries, "summarize", lambda tensors, *a: seen.extend(tensors) or summarize(tensors, *a))
     monitors = {stat: {"source": "grad", "stats": stat} for stat in ("l2", "mean", "max")}
     fit(monitors | {"some": {"source": "grad", "stats": "kurtosis", "layers": "fc"}}, data=batches(1))
     assert len(seen) == len({id(tensor) for tensor in seen}) == 12

@@ -11,7 +11,7 @@ from monitorkit.kernels.summarize import summarize
 from monitorkit.stats.catalog import STATS, find_stat
 from monitorkit.stats.reading import Reading
 from monitorkit.stats.segments import Segments
-from monitorkit.stats.summary import combine, empty, rescale
+from monitorkit.stats.summary import can_rescale, combine, empty, rescale
 from tests.support import reference
 
 ALL = [*STATS.values(), find_stat("l3"), find_stat("l25")]
@@ -32,8 +32,8 @@ def random_parts(seed):
     return rng, parts
 
 
-def assert_describes(summary, row, tensors):
-    for stat in ALL:
+def assert_describes(summary, row, tensors, stats=ALL):
+    for stat in stats:
         value, known = Reading.of(stat, summary)
         expected = reference.expect(stat.name, *tensors) if tensors else None
         assert (value[row].item() if known[row] else None) == expected, stat.name
@@ -62,4 +62,5 @@ def test_order_and_bracketing_do_not_matter(seed):
 def test_rescaling_a_summary_is_rescaling_the_tensor(seed):
     whole = torch.cat(random_parts(seed)[1])
     factor = torch.tensor(2.0**-12, dtype=torch.float64)
-    assert_describes(rescale(summarize([whole], FIELDS, CPU), factor), 0, [whole.double() * factor])
+    scalable = [stat for stat in ALL if all(map(can_rescale, stat.needs))]
+    assert_describes(rescale(summarize([whole], FIELDS, CPU), factor), 0, [whole.double() * factor], scalable)

@@ -1,6 +1,7 @@
 """Every stat written out plainly in NumPy float64, sharing no code with the package."""
 
 import re
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -20,7 +21,23 @@ def _norm(x, p):
     return largest * ((np.abs(x) / largest) ** p).sum() ** (1 / p)
 
 
+def _lost_in(dtype, how):
+    """The share of elements that a real cast loses. e4m3 has no infinity, and some versions of torch saturate it."""
+
+    def share(x):
+        x = torch.from_numpy(x)
+        cast = x.to(dtype).double()
+        halved = (x / 2).to(dtype).double()
+        too_large = x.isfinite() & (~cast.isfinite() | (2 * halved.abs() > torch.finfo(dtype).max))
+        return (((x != 0) & (cast == 0)) if how == "underflow" else too_large).sum().item() / len(x)
+
+    return share
+
+
+NARROW = {"fp16": torch.float16, "e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+LOSSES = {f"{how}_{name}": _lost_in(dtype, how) for name, dtype in NARROW.items() for how in ("underflow", "overflow")}
 FORMULAS = {
+    **LOSSES,
     "sumsq": lambda x: (x**2).sum(),
     "rms": lambda x: np.sqrt((x**2).mean()),
     "absmean": lambda x: np.abs(x).mean(),
@@ -38,6 +55,7 @@ FORMULAS = {
     "nonfinite_count": lambda x: (~np.isfinite(x)).sum(),
 }
 EXACT = {"absmax", "linf", "min", "max", "count", "zero_frac", "nan_count", "inf_count", "nonfinite_count"}
+EXACT |= {*LOSSES, "p0", "p100"}
 
 
 def value(stat, *tensors):
@@ -45,6 +63,9 @@ def value(stat, *tensors):
     x = elements(*tensors)
     if not len(x):
         return None
+    if percentile := re.fullmatch(r"p([\d.]+)", stat):
+        finite = np.sort(x[np.isfinite(x)])
+        return float(finite[int(Fraction(percentile[1]) * (len(finite) - 1) / 100)]) if len(finite) else None
     with np.errstate(all="ignore"):
         norm = re.fullmatch(r"l([\d.]+)", stat)
         result = _norm(x, float(norm[1])) if norm else FORMULAS[stat](x)
@@ -58,4 +79,4 @@ def expect(stat, *tensors):
         return None
     if stat == "mean" and np.isfinite(result):
         return pytest.approx(result, rel=0, abs=1e-4 * value("rms", *tensors))
-    return pytest.approx(result, rel=0 if stat in EXACT else 1e-4, abs=0, nan_ok=True)
+    return pytest.approx(result, rel=0 if stat in EXACT else 1e-2 if stat[0] == "p" else 1e-4, abs=0, nan_ok=True)

@@ -152,3 +152,31 @@ class ListLogger(Logger):
 
 def warnings_in(caplog):
     return [r.getMessage() for r in caplog.records if r.name == "monitorkit" and r.levelname == "WARNING"]
+
+
+def tensors_of(task, name, source="output"):
+    """A list that a plain hook fills with copies of a module's inputs or outputs."""
+    seen = []
+    module = task.get_submodule(name)
+    if source == "input":
+        module.register_forward_pre_hook(lambda module, args: seen.append(args[0].detach().clone()))
+    else:
+        module.register_forward_hook(lambda module, args, output: seen.append(output.detach().clone()))
+    return seen
+
+
+def validate(monitors, task, data, **options):
+    orchestrator = MonitorOrchestrator(monitors, **{"on_error": "raise"} | options)
+    make_trainer(orchestrator).validate(task, loader(data), verbose=False)
+    return orchestrator
+
+
+class Passes(Task):
+    """Validation sends each batch through `probe` unchanged, so that a test chooses the activations."""
+
+    def __init__(self):
+        super().__init__()
+        self.probe = nn.Identity()
+
+    def validation_step(self, batch, batch_idx):
+        self.probe(batch["x"] if isinstance(batch, dict) else batch)

@@ -1,0 +1,105 @@
+"""What all collectors have in common."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from monitorkit.plan.job import Read
+from monitorkit.plan.layers import Layer, current
+from monitorkit.sources.base import Batch
+
+OnFailure = Callable[[Layer, Exception], None]
+
+_TRANSFORMS: dict[str, Callable[[Tensor], Tensor]] = {
+    "abs": torch.abs,
+    "square": lambda x: x.double().square(),
+    "logsumexp": lambda x: _widened(x).logsumexp(-1),
+}
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+class Collector(ABC):
+    """Serves the due reads that share one probe.
+
+    Attributes:
+        groups: Each read's groups, as `trainable` had them when the collector was made.
+        layers: Every layer that any of the reads wants.
+    """
+
+    def __init__(self, reads: Sequence[Read], device: torch.device) -> None:
+        self.probe = reads[0].probe
+        self.device = device
+        self.groups = {read: read.admitted() for read in reads}
+        self.memberships: dict[Layer, list[tuple[Read, int]]] = {}
+        for read, groups in self.groups.items():
+            for index, group in enumerate(groups):
+                for layer in group:
+                    self.memberships.setdefault(layer, []).append((read, index))
+        self.layers = list(self.memberships)
+        self._filtered = list(dict.fromkeys(x for read in reads if read.trainable is not None for x in read.layers))
+        self._trainable = self._trainable_now()
+
+    def _trainable_now(self) -> list[bool | None]:
+        return [None if tensor is None else tensor.requires_grad for tensor in current(self._filtered)]
+
+    @property
+    def is_outdated(self) -> bool:
+        return self._trainable != self._trainable_now()
+
+    def offer_all(self, batch: Batch, on_failure: OnFailure) -> None:
+        """Takes a tensor or `None` for each of `layers`. One odd tensor never costs the readings of the others."""
+        for layer, tensor in zip(self.layers, batch.tensors, strict=True):
+            if tensor is not None:
+                try:
+                    self.offer(layer, tensor, batch.factor)
+                except Exception as error:
+                    on_failure(layer, error)
+
+    def offer(self, layer: Layer, tensor: Tensor, factor: Tensor | None = None, mask: Tensor | None = None) -> None:
+        """Takes one tensor, whose true values are `factor` times these, less the positions where `mask` is zero."""
+        tensor = tensor.detach()
+        if factor is not None:
+            tensor = _widened(tensor) * factor.to(tensor.device)
+        if (transform := self.probe.transform) is not None:
+            tensor = _TRANSFORMS[transform](tensor)
+        if tensor.numel():
+            self.add(layer, *(_aligned(tensor, mask) if mask is not None else (tensor, None)))
+
+    @abstractmethod
+    def add(self, layer: Layer, tensor: Tensor, keep: Tensor | None) -> None: ...
+
+    @abstractmethod
+    def take(self) -> dict[Read, Any]:
+        """What was collected for each read since the last call."""
+
+    @staticmethod
+    @abstractmethod
+    def pool(earlier: Any, later: Any) -> Any:
+        """Two results of `take` for one read, as one."""
+
+
+def _aligned(tensor: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """The tensor, and the mask as booleans over its leading axes."""
+    keep = mask.to(tensor.device, non_blocking=not tensor.is_cpu) != 0
+    if tensor.shape[: keep.dim()] != keep.shape:
+        if tensor.shape[: keep.dim()] == (1, *keep.shape[1:]):  # shared by all samples, like position embeddings
+            tensor = tensor.expand(len(keep), *tensor.shape[1:])
+        elif tensor.shape[:1] == (keep.numel(),):  # batch and time were flattened
+            keep = keep.flatten()
+        else:
+            raise ValueError(
+                f"a mask of shape {tuple(mask.shape)} does not fit the leading axes of {tuple(tensor.shape)}"
+            )
+    return tensor, keep.reshape(*keep.shape, *[1] * (tensor.dim() - keep.dim()))
+
+
+def blanked(tensor: Tensor, keep: Tensor | None) -> Tensor:
+    """NaN in place of the masked elements, for results that describe only the finite ones."""
+    return tensor if keep is None else _widened(tensor).where(keep, math.nan)

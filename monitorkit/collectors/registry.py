@@ -1,0 +1,35 @@
+"""The collector for each kind of probe, made when it is first due and kept for the next time."""
+
+import torch
+
+from monitorkit.collectors.base import Collector
+from monitorkit.collectors.channels import Channels
+from monitorkit.collectors.features import Features
+from monitorkit.collectors.summaries import Summaries
+from monitorkit.collectors.values import ExactValues
+from monitorkit.plan.job import Read
+
+KINDS: dict[str, type[Collector]] = {
+    "summary": Summaries,
+    "values": ExactValues,
+    "channels": Channels,
+    "features": Features,
+}
+
+# Schedules that share no beat make many sets of due reads; the layouts of this many are kept.
+_MOST_LAYOUTS = 256
+
+
+class Collectors:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._cache: dict[tuple[Read, ...], Collector] = {}
+
+    def serving(self, reads: tuple[Read, ...]) -> Collector:
+        collector = self._cache.pop(reads, None)
+        if collector is None or collector.is_outdated:
+            collector = KINDS[reads[0].probe.kind](reads, self._device)
+        self._cache[reads] = collector
+        if len(self._cache) > _MOST_LAYOUTS:
+            del self._cache[next(key for key, old in self._cache.items() if not isinstance(old, Features))]
+        return collector

@@ -1,0 +1,77 @@
+"""Roles such as `@head`: what a module does, for defaults that must find their layers in any model."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+if TYPE_CHECKING:
+    from monitorkit.plan.layers import Layer
+
+_LINEAR = re.compile(r"Linear|Conv(Transpose)?\d[dD]")
+_CHANNELS_FIRST = re.compile(r"(?:Conv|ConvTranspose|BatchNorm|InstanceNorm)(\d)d|GroupNorm|SyncBatchNorm")
+
+
+def type_names(module: nn.Module) -> list[str]:
+    return [cls.__name__ for cls in type(module).__mro__[:-1]]
+
+
+def channels_first_ranks(module: nn.Module) -> Sequence[int]:
+    """The numbers of axes at which a convolution or one of its norms has its channels on axis 1."""
+    for match in filter(None, map(_CHANNELS_FIRST.fullmatch, type_names(module))):
+        return (int(match[1]) + 2,) if match[1] else (3, 4, 5)
+    return ()
+
+
+def is_leaf(module: nn.Module) -> bool:
+    """`MultiheadAttention` uses its child's weights without ever calling it."""
+    children = (name for name, _ in module.named_children() if name != "parametrizations")
+    return isinstance(module, nn.MultiheadAttention) or next(children, None) is None
+
+
+def _linear(layers: Sequence[Layer]) -> list[Layer]:
+    return [layer for layer in layers if any(map(_LINEAR.fullmatch, type_names(layer.owner)))]
+
+
+def _blocks(layers: Sequence[Layer]) -> list[Layer]:
+    """The outermost numbered modules or, in a model that has none, its linear layers."""
+    blocks: dict[str, Layer] = {}
+    for layer in layers:
+        parts = layer.name.split(".")
+        if parts[-1].isdigit() and not any(".".join(parts[:end]) in blocks for end in range(len(parts))):
+            blocks[layer.name] = layer
+    return list(blocks.values()) or _linear(layers)
+
+
+def _nonlinearities(layers: Sequence[Layer]) -> list[Layer]:
+    # torch's own transformer layers call a function, and its result goes through their `dropout`.
+    stock = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+    stand_ins = {layer.owner.dropout for layer in layers if isinstance(layer.owner, stock)}
+
+    def is_one(module: nn.Module) -> bool:
+        if isinstance(module, nn.MultiheadAttention | nn.Softmax | nn.LogSoftmax):
+            return False
+        return any(re.search(r"\.activations?$", cls.__module__) for cls in type(module).__mro__)
+
+    return [layer for layer in layers if layer.owner in stand_ins or (is_leaf(layer.owner) and is_one(layer.owner))]
+
+
+def _two_inputs(layers: Sequence[Layer]) -> list[Layer]:
+    def required(module: nn.Module) -> int:
+        parameters = inspect.signature(module.forward).parameters.values()
+        return sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
+
+    return [layer for layer in layers if is_leaf(layer.owner) and required(layer.owner) >= 2]
+
+
+FINDERS: dict[str, Callable[[Sequence[Layer]], list[Layer]]] = {
+    "@block": _blocks,
+    "@linear": _linear,
+    "@head": lambda layers: _linear(layers)[-1:],
+    "@nonlinearity": _nonlinearities,
+    "@two_inputs": _two_inputs,
+}

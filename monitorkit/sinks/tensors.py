@@ -1,0 +1,64 @@
+"""Per-channel vectors and features: safetensors files, and the latest vectors in memory."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from safetensors.torch import save
+from torch import Tensor
+
+from monitorkit.errors import suggest
+from monitorkit.sinks.base import Report
+
+VERSION = 1
+
+ByLayer = dict[str, dict[str, Tensor]]
+
+
+class TensorFiles:
+    """Keeps one file per job, which each report replaces whole."""
+
+    name = "Saving channels and features"
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def write(self, reports: Sequence[Report]) -> None:
+        for report in reports:
+            if report.tensors:
+                job = report.job
+                tensors = {f"{layer}/{stat}": t for layer, stats in report.tensors.items() for stat, t in stats.items()}
+                metadata = {"format": f"monitorkit-{job.spec.kind}", "version": VERSION, "step": report.step}
+                path = self._folder / job.spec.kind / (re.sub(r"[^\w.-]", "_", job.label) + ".safetensors")
+                path.parent.mkdir(parents=True, exist_ok=True)
+                partial = path.with_suffix(".partial")
+                partial.write_bytes(save(tensors, {key: str(value) for key, value in metadata.items()}))
+                os.replace(partial, path)
+
+
+class ChannelStore:
+    name = "Keeping channels"
+
+    def __init__(self) -> None:
+        self._latest: dict[str, dict[str | None, dict[str, ByLayer]]] = {}  # by monitor, stage and label's suffix
+        self.main_stage: str | None = None
+
+    def write(self, reports: Sequence[Report]) -> None:
+        for report in reports:
+            job = report.job
+            if job.spec.kind == "channels" and report.tensors:
+                select = job.own_read.probe.select
+                suffix = "" if select == job.spec.select[0] else f":{select}"
+                parts = self._latest.setdefault(job.spec.name, {}).setdefault(job.hook.stage, {})
+                parts[job.label] = {layer + suffix: stats for layer, stats in report.tensors.items()}
+
+    def get(self, monitor: str, stage: str | None) -> ByLayer:
+        if monitor not in self._latest:
+            raise KeyError(f"No channel monitor called {monitor} has reported yet. {suggest(monitor, self._latest)}")
+        stages = self._latest[monitor]
+        if stage is None:
+            stage = self.main_stage if self.main_stage in stages else list(stages)[-1]
+        if stage not in stages:
+            raise KeyError(f"{monitor} has not reported for stage {stage}. {suggest(stage, map(str, stages))}")
+        return {layer: stats for part in stages[stage].values() for layer, stats in part.items()}

@@ -1,0 +1,92 @@
+"""The `input`, `output` and `output_grad` sources."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from monitorkit import compat
+from monitorkit.plan.job import Job, Probe
+from monitorkit.plan.layers import Layer
+from monitorkit.sources.base import Batch
+from monitorkit.sources.catalog import SOURCES
+from monitorkit.sources.gradients import LossScale
+from monitorkit.sources.picking import parse_path, pick
+from monitorkit.sources.taps import Tap
+
+_Site = tuple[str, str | None, Layer]  # source, select, module
+
+
+class Recipient(Protocol):
+    def __call__(self, layer: Layer, tensor: Tensor, factor: Tensor | None, mask: Tensor | None) -> None: ...
+
+
+class Activations:
+    """Hooks exist only during due batches, so idle steps, checkpoints and copies of the model never meet them."""
+
+    def __init__(self, loss_scale: LossScale) -> None:
+        self._loss_scale = loss_scale
+        self._taps: dict[str | None, dict[_Site, Tap]] = {}  # by stage
+        self._attached: Iterable[Tap] = ()
+        self._recipients: dict[_Site, list[tuple[Recipient, Tensor | None]]] = {}
+        self._compiler = ExitStack()
+        self.heard: set[_Site] = set()
+
+    def prepare(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            for read in job.reads.values():
+                source, select = read.probe.source, read.probe.select
+                if SOURCES[source].layers == "module":
+                    taps = self._taps.setdefault(job.hook.stage, {})
+                    for site in ((source, select, layer) for layer in read.layers):
+                        if site not in taps:
+                            taps[site] = Tap(site[2].owner, source, parse_path(select), partial(self._hear, site))
+        if self._taps:
+            self._compiler.enter_context(compat.compiler_sees_hooks())
+
+    def listen(self, probe: Probe, layers: Iterable[Layer], batch: Any, recipient: Recipient) -> None:
+        """Until `stop`, sends these layers' tensors to the recipient."""
+        mask = pick(batch, parse_path(probe.mask)) if probe.mask else None
+        if probe.mask and mask is None:
+            raise KeyError(f"the batch has no tensor at `mask: {probe.mask}`")
+        for layer in layers:
+            self._recipients.setdefault((probe.source, probe.select, layer), []).append((recipient, mask))
+
+    def start(self, stage: str | None) -> None:
+        # All of the stage's taps, due or not: a compiled model then needs two graphs, not one per set of due monitors.
+        self._attached = self._taps[stage].values()
+        for tap in self._attached:
+            tap.attach()
+
+    def stop(self) -> None:
+        for tap in self._attached:
+            tap.detach()
+        self._attached = ()
+        self._recipients.clear()
+
+    def close(self) -> None:
+        self.stop()
+        self._compiler.close()
+
+    def _hear(self, site: _Site, tensor: Tensor) -> None:
+        if recipients := self._recipients.get(site):
+            self.heard.add(site)
+            factor = self._loss_scale.factor(None, "backward") if site[0] == "output_grad" else None
+            for recipient, mask in recipients:
+                if tensor.is_nested:  # the padding is gone already
+                    recipient(site[2], torch.cat(tensor.unbind()), factor, None)
+                else:
+                    recipient(site[2], tensor, factor, mask)
+
+    def read(self, layers: Sequence[Layer], probe: Probe, hook: str) -> Iterator[Batch]:
+        """Nothing is left to read at the end of the batch."""
+        return iter(())
+
+    def expected(self, layers: Sequence[Layer], probe: Probe) -> Sequence[Tensor | None]:
+        return [torch.empty(0)] * len(layers)
+
+    def why_empty(self, hook: str) -> str:
+        return "the selected modules did not run, or gave no finite element in the selected tensor"
