@@ -24,7 +24,7 @@ class History:
     def push(self, reading: Reading) -> None:
         enters = reading.known & reading.value.isfinite()
         slot = (self.pushed % self._window)[:, None]
-        self.ring.scatter_(1, slot, torch.where(enters[:, None], reading.value[:, None], self.ring.gather(1, slot)))
+        self.ring = torch.where(enters[:, None], self.ring.scatter(1, slot, reading.value[:, None]), self.ring)
         self.pushed = self.pushed + enters
         self.ema, self.ema_weight = self._ema_with(reading)
 
