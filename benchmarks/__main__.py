@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.measure import DEVICE
 
-SUITES = ("weights",)
+SUITES = ("weights", "activations")
 
 
 def main() -> None:

@@ -97,7 +97,9 @@ def fit(module: LightningModule, callbacks: Sequence[Callback], steps: int, data
         trainer.fit(module, DataLoader([data] * steps, batch_size=None))  # type: ignore[arg-type]
 
 
-def race(module: LightningModule, callbacks: Mapping[str, Callback], steps: int) -> dict[str, list[float]]:
+def race(
+    module: LightningModule, callbacks: Mapping[str, Callback], steps: int, **options: Any
+) -> dict[str, list[float]]:
     """The seconds that each callback spends in each step of one run, from its first hook to its last."""
     seconds = {name: [0.0] * (WARM_UP + steps) for name in callbacks}
 
@@ -113,5 +115,5 @@ def race(module: LightningModule, callbacks: Mapping[str, Callback], steps: int)
     for name, callback in callbacks.items():
         for hook in _STEP_HOOKS:
             setattr(callback, hook, timed(getattr(callback, hook), seconds[name]))
-    fit(module, list(callbacks.values()), WARM_UP + steps)
+    fit(module, list(callbacks.values()), WARM_UP + steps, **options)
     return {name: times[WARM_UP:] for name, times in seconds.items()}
