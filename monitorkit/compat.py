@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 if TYPE_CHECKING:
@@ -19,6 +19,60 @@ if TYPE_CHECKING:
 def foreach_norm(tensors: Sequence[Tensor], order: float) -> tuple[Tensor, ...]:
     """Each tensor's norm, accumulated in float64 by one multi-tensor kernel."""
     return torch._foreach_norm(list(tensors), order, dtype=torch.float64)
+
+
+def foreach_copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def foreach_scale(tensors: list[Tensor], factor: Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def takes_found_inf(optimizer: Optimizer) -> bool:
+    """Whether the optimizer's kernels skip their update when its `found_inf` tensor is 1."""
+    supported = getattr(optimizer, "_step_supports_amp_scaling", False)
+    return supported and all(group.get("fused") for group in optimizer.param_groups)
+
+
+def overflow_flags(scaler: Any, optimizer: Optimizer) -> Callable[[], list[Tensor]]:
+    """A way to get, once the coming step is over, the scaler's overflow flag on each device."""
+    state = scaler._per_optimizer_states[id(optimizer)]
+    return lambda: list(state["found_inf_per_device"].values())
+
+
+@contextmanager
+def watching_log_calls(trainer: Trainer, listener: Callable[[str, Any], None]) -> Iterator[None]:
+    """Tells the listener the name and value of each `self.log`. The module is left alone, so it still pickles."""
+
+    def watched(log: Callable[..., None]) -> Callable[..., None]:
+        def call(hook: str, name: str, value: Any, **options: Any) -> None:
+            log(hook, name, value, **options)
+            listener(name, value)
+
+        return torch.compiler.disable(call)
+
+    training = trainer.fit_loop.epoch_loop
+    collections = [loop._results for loop in (training, training.val_loop, trainer.validate_loop, trainer.test_loop)]
+    previous = [vars(results).get("log") for results in collections]
+    for results in collections:
+        vars(results)["log"] = watched(results.log)
+    try:
+        yield
+    finally:
+        for results, log in zip(collections, previous, strict=True):
+            vars(results).pop("log", None)
+            if log is not None:
+                vars(results)["log"] = log
+
+
+def step_value(logged: Any) -> Any:
+    """The value for the current batch of a tensor or a TorchMetrics object."""
+    return getattr(logged, "_forward_cache", logged)
 
 
 def in_backward() -> bool:

@@ -23,18 +23,20 @@ class Messages:
             self._said.add(topic)
             log.log(level, "%s", text)
 
-    def failed(self, who: str, error: Exception) -> None:
+    def failed(self, who: str, error: Exception, *, fatal: bool = False) -> None:
         """Reports an observer's failure: a warning the first time, or an error under `on_error: raise`."""
         if isinstance(error, MonitorError):
             raise error
         text = f"{who} failed: {type(error).__name__}: {error}"
-        if self._raises:
+        if fatal or self._raises:
             raise MonitorError(text) from error
         self.once(f"{text}. Training goes on.", topic=who)
 
     def job_failed(self, jobs: Iterable[Job], error: Exception, layer: str | None = None) -> None:
-        for name in dict.fromkeys(job.spec.name for job in jobs):
-            self.failed(f"Monitor {name}, reading {layer}," if layer else f"Monitor {name}", error)
+        """A guard's failure always ends the run: training must not go on as if it were protected."""
+        for spec in (job.spec for job in jobs):
+            who = f"Monitor {spec.name}, reading {layer}," if layer else f"Monitor {spec.name}"
+            self.failed(who, error, fatal=spec.rule is not None and spec.rule.is_guard)
 
     @contextmanager
     def guarding(self, who: str) -> Iterator[None]:

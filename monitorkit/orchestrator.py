@@ -16,6 +16,7 @@ from monitorkit.plan import describe
 from monitorkit.plan.survey import checked_plan
 from monitorkit.runtime.launch import Launch
 from monitorkit.runtime.session import Session
+from monitorkit.runtime.state import check_version
 from monitorkit.sinks.tensors import ChannelStore
 from monitorkit.sources.readers import Readers
 
@@ -53,6 +54,7 @@ class MonitorOrchestrator(Callback):
         self._config = parse_config(monitors, {"dir": dir, **options})
         self._launch: Launch | None = None
         self._session: Session | None = None
+        self._fit: Session | None = None
 
     @classmethod
     def from_preset(
@@ -93,14 +95,27 @@ class MonitorOrchestrator(Callback):
         if self._session is not None:
             self._session.close()
         self._session = Session(self._config, trainer, pl_module, self._launch)
+        if stage == "fit":
+            # A Trainer that fits again goes on from its last step, and so do the monitors.
+            if self._fit is not None and trainer.global_step > 0:
+                self._session.resumed = self._fit.state() or None
+            self._fit = self._session
         self._session.on(HOOKS["setup"], ())
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._fit.state() if self._fit else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        check_version(state_dict)
+        if self._fit is not None and self._fit is self._session:
+            self._fit.resumed = state_dict
 
     def _root(self, trainer: Trainer) -> Path:
         local_root = "." if "://" in trainer.default_root_dir else trainer.default_root_dir
         return (self._config.options.dir or Path(local_root, "monitorkit")).absolute()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_session": None}
+        return vars(self) | {"_session": None, "_fit": None}
 
 
 def _forwarding(hook: Hook) -> Callable[..., None]:

@@ -3,11 +3,3 @@
 defaults:
   - base
   - /monitors: [channel_range, input_channel_range, channel_norms]
-  - _self_
-
-# A large model has too many linear layers to chart.
-monitors:
-  channel_range:
-    to: file
-  channel_norms:
-    to: file

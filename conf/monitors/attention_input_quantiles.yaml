@@ -3,7 +3,7 @@
 defaults: [/monitorkit/base]
 source: input
 stats: [p0, p1, p5, p10, p25, p50, p75, p90, p95, p99, p100]
-layers: '(?i)(attn|attention)$'
+layers: '(?i)(?<!\.c_)(attn|attention)$'
 exclude: null
 types: null
 mask: null

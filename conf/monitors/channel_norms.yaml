@@ -13,6 +13,6 @@ group_by: [module]
 stage: [train, validate, test, predict]
 every: 1
 over: run
-to: charts
+to: file
 start: 0
 stop: null

@@ -6,7 +6,7 @@ stats: [absmax, min, max]
 select: [0, 1]
 channel_dim: auto
 layers: ['@linear', '@two_inputs']
-exclude: 'loss|criterion'
+exclude: 'loss|criterion|rotary'
 types: null
 mask: null
 group_by: [module]

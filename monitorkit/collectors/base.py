@@ -10,7 +10,7 @@ from torch import Tensor
 
 from monitorkit.plan.job import Read
 from monitorkit.plan.layers import Layer, current
-from monitorkit.sources.base import Batch
+from monitorkit.sources.base import Batch, Reader
 
 OnFailure = Callable[[Layer, Exception], None]
 
@@ -53,6 +53,11 @@ class Collector(ABC):
     def is_outdated(self) -> bool:
         return self._trainable != self._trainable_now()
 
+    def fetch(self, reader: Reader, hook: str, on_failure: OnFailure) -> None:
+        """Takes what the source holds at this hook."""
+        for batch in reader.read(self.layers, self.probe, hook):
+            self.offer_all(batch, on_failure)
+
     def offer_all(self, batch: Batch, on_failure: OnFailure) -> None:
         """Takes a tensor or `None` for each of `layers`. One odd tensor never costs the readings of the others."""
         for layer, tensor in zip(self.layers, batch.tensors, strict=True):
@@ -72,8 +77,8 @@ class Collector(ABC):
         if tensor.numel():
             self.add(layer, *(_aligned(tensor, mask) if mask is not None else (tensor, None)))
 
-    @abstractmethod
-    def add(self, layer: Layer, tensor: Tensor, keep: Tensor | None) -> None: ...
+    def add(self, layer: Layer, tensor: Tensor, keep: Tensor | None) -> None:
+        raise NotImplementedError(f"{type(self).__name__} takes no tensors")
 
     @abstractmethod
     def take(self) -> dict[Read, Any]:
@@ -85,7 +90,7 @@ class Collector(ABC):
         """Two results of `take` for one read, as one."""
 
 
-def _aligned(tensor: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+def _aligned(tensor: Tensor, mask: Tensor) -> tuple[Tensor, Tensor | None]:
     """The tensor, and the mask as booleans over its leading axes."""
     keep = mask.to(tensor.device, non_blocking=not tensor.is_cpu) != 0
     if tensor.shape[: keep.dim()] != keep.shape:
@@ -93,6 +98,8 @@ def _aligned(tensor: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
             tensor = tensor.expand(len(keep), *tensor.shape[1:])
         elif tensor.shape[:1] == (keep.numel(),):  # batch and time were flattened
             keep = keep.flatten()
+        elif tensor.dim() == keep.dim() > 1 and len(tensor) == len(keep):  # pooled over time: it has no padding
+            return tensor, None
         else:
             raise ValueError(
                 f"a mask of shape {tuple(mask.shape)} does not fit the leading axes of {tuple(tensor.shape)}"

@@ -5,6 +5,7 @@ import torch
 from monitorkit.collectors.base import Collector
 from monitorkit.collectors.channels import Channels
 from monitorkit.collectors.features import Features
+from monitorkit.collectors.numbers import Numbers
 from monitorkit.collectors.summaries import Summaries
 from monitorkit.collectors.values import ExactValues
 from monitorkit.plan.job import Read
@@ -13,6 +14,7 @@ KINDS: dict[str, type[Collector]] = {
     "summary": Summaries,
     "values": ExactValues,
     "channels": Channels,
+    "numbers": Numbers,
     "features": Features,
 }
 

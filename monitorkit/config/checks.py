@@ -2,18 +2,21 @@
 
 from collections.abc import Iterator
 
-from monitorkit.config.expression import Expression
+from monitorkit.config.expression import Expression, Term
+from monitorkit.config.rule import check_rule
 from monitorkit.config.spec import MonitorSpec
-from monitorkit.errors import Fault
+from monitorkit.errors import Fault, suggest
 from monitorkit.hooks import HOOKS
 from monitorkit.sources.catalog import ROLES, SOURCES
-from monitorkit.stats.catalog import DistributionStat, Feature, Stat
+from monitorkit.stats.catalog import DistributionStat, Fact, Feature, Stat
 
 
 def check_monitor(spec: MonitorSpec) -> Iterator[Fault]:
     yield from _check_sources(spec)
     yield from _check_stats(spec)
     yield from _check_schedule(spec)
+    if spec.rule is not None and spec.stats:
+        yield from check_rule(spec, spec.rule)
 
 
 def _check_sources(spec: MonitorSpec) -> Iterator[Fault]:
@@ -29,10 +32,16 @@ def _check_sources(spec: MonitorSpec) -> Iterator[Fault]:
                 yield Fault(spec.path("hook"), hook, problem)
     if spec.trainable is not None and SOURCES[spec.source].layers != "parameter":
         yield Fault(spec.path("trainable"), spec.trainable, f"applies to parameters, which {spec.source} does not read")
+    if SOURCES[spec.source].layers == "whole":
+        unused = {"layers": spec.layers, "exclude": spec.exclude, "types": spec.types, "transform": spec.transform}
+        for name in (name for name, value in unused.items() if value):
+            yield Fault(spec.path(name), spec.resolved()[name], f"{spec.source} has no layers or tensors")
+        if spec.group_by != ("total",):
+            yield Fault(spec.path("group_by"), spec.resolved()["group_by"], f"{spec.source} has only the group total")
     if SOURCES[spec.source].layers != "module":
         patterns = [pattern.pattern for pattern in (*spec.layers, *spec.exclude)]
         written = {
-            "select": spec.select[0],
+            "select": None if spec.source == "metric" else spec.select[0],
             "mask": spec.mask,
             "stage": next(iter(spec.stage), None),
             "layers": next((pattern for pattern in patterns if pattern in ROLES), None),
@@ -52,6 +61,9 @@ def _problem_with(stat: Expression, spec: MonitorSpec) -> str | None:
     is_derived = bool(stat.history) or len(stat.terms) > 1
     is_foreign = any(term.source for term in stat.terms)
     kinds = {type(term.stat) for term in stat.terms}
+    for term in stat.terms:
+        if problem := _problem_with_term(term, spec):
+            return problem
     if spec.kind == "features":
         if kinds != {Feature} or is_derived or is_foreign or spec.channel_dim is not None or spec.reduce != "pool":
             return "whole tensors need a monitor of their own, without other stats, channel_dim or reduce"
@@ -62,6 +74,21 @@ def _problem_with(stat: Expression, spec: MonitorSpec) -> str | None:
         return "a histogram is not a number: it has no quotient, history or mean"
     if DistributionStat in kinds and spec.exact and spec.over != "step" and spec.reduce == "pool":
         return f"`exact` would keep every element of the {spec.over}; drop it, or use `reduce: mean`"
+    return None
+
+
+def _problem_with_term(term: Term, spec: MonitorSpec) -> str | None:
+    source = SOURCES[term.source or spec.source]
+    if term.stat.name not in source.facts:
+        if source.layers == "whole":
+            return f"{source.name} has no elements to take a stat of. {suggest(term.stat.name, source.facts)}"
+        if isinstance(term.stat, Fact):
+            owner = next(other.name for other in SOURCES.values() if term.stat.name in other.facts)
+            return f"this is a fact of the source {owner}; write {owner}.{term.stat.name}"
+    elif isinstance(term.stat, Fact) and term.stat.hooks and not {*spec.hook} <= {*term.stat.hooks}:
+        return f"{term.stat.name} is known only at: {', '.join(term.stat.hooks)}."
+    if source.name == "metric" and (spec.source != "metric" or spec.select[0] is None):
+        return "name the logged metric with `select`, in a monitor whose source is metric"
     return None
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from monitorkit.config import values
 from monitorkit.config.checks import check_monitor
 from monitorkit.config.expression import parse_expression
+from monitorkit.config.rule import ACTIONS, mapping, parse_rule
 from monitorkit.config.spec import KEYED_LISTS, Config, MonitorSpec, Options
 from monitorkit.config.values import Parser, choice, integer, several
 from monitorkit.errors import Fault, suggest
@@ -70,6 +71,8 @@ MONITOR_FIELDS: dict[str, Parser[Any]] = {
     "over": choice("period", ("step", "epoch", "run")),
     "reduce": choice("reduction", ("pool", "mean")),
     "window": integer(1),
+    "when": mapping,
+    "then": several(choice("action", ACTIONS)),
     "to": several(choice("destination", ("charts", "file")), required=True),
 }
 
@@ -125,13 +128,21 @@ def _parse_monitor(name: str, raw: object, options: Options, faults: list[Fault]
 
     fields["listed"] = frozenset(key for key in KEYED_LISTS if key in fields and values.is_list(raw[key]))
     fields.setdefault("stats", ())
+    rule = fields["rule"] = parse_rule(fields, path, faults)
     source = SOURCES[fields["source"]]
+    # A guard has to read before the step.
+    train_hook = "on_before_optimizer_step" if rule and rule.changes_step else source.hooks[0]
     if source.layers == "module":
         if "hook" in fields:
             faults.append(Fault(f"{path}.hook", raw["hook"], "activations are read as they appear; choose a `stage`"))
-        fields["hook"] = tuple(hook_name(stage, "batch_end") for stage in fields.setdefault("stage", ("train",)))
-    hooks = fields.setdefault("hook", source.hooks[:1])
-    looks_always = fields.get("over", "step") != "step" or all(HOOKS[hook].clock != "step" for hook in hooks)
+        fields["hook"] = tuple(
+            train_hook if stage == "train" else hook_name(stage, "batch_end")
+            for stage in fields.setdefault("stage", ("train",))
+        )
+    hooks = fields.setdefault("hook", (train_hook,))
+    looks_always = (
+        rule is not None or fields.get("over", "step") != "step" or all(HOOKS[hook].clock != "step" for hook in hooks)
+    )
     fields["epoch_every"] = fields.get("every", 1)
     every = fields.setdefault("every", 1 if looks_always else options.every)
     fields.setdefault("log_every", every)

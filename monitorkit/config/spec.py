@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from monitorkit.config.expression import Expression
+from monitorkit.config.rule import RuleSpec
 from monitorkit.errors import Fault
 from monitorkit.hooks import Hook
 from monitorkit.stats.catalog import Feature, digest_keys
@@ -45,6 +46,7 @@ class MonitorSpec:
     reduce: str = "pool"
     window: int = 100
     to: tuple[str, ...] = ("charts",)
+    rule: RuleSpec | None = None
     listed: frozenset[str] = frozenset()
 
     @property
@@ -65,6 +67,17 @@ class MonitorSpec:
         keys = [stat.key for stat in self.stats]
         return [] if self.kind == "features" else digest_keys(keys[0]) if self.kind == "channels" else keys
 
+    @property
+    def actions(self) -> tuple[str, ...]:
+        return self.rule.then if self.rule else ()
+
+    @property
+    def changes_step(self) -> bool:
+        return self.rule is not None and self.rule.changes_step
+
+    def expression(self, key: str) -> Expression | None:
+        return next((stat for stat in self.stats if stat.key == key), None)
+
     def next_due(self, n: int) -> float:
         """The first step from `n` on that is due: `start`, then those that Lightning logs."""
         due = self.start if n <= self.start else n + -(n + 1) % self.every
@@ -84,9 +97,14 @@ class MonitorSpec:
     def resolved(self) -> dict[str, object]:
         """The fields as plain data that reads back as the same monitor."""
         fields = {
-            key: _plain(value) for key, value in vars(self).items() if key not in ("name", "listed", "epoch_every")
+            key: _plain(value)
+            for key, value in vars(self).items()
+            if key not in ("name", "listed", "epoch_every", "rule")
         }
         fields |= {key: next(iter(getattr(self, key)), None) for key in KEYED_LISTS if key not in self.listed}
+        if self.rule is not None:
+            when = {key: _plain(value) for key, value in vars(self.rule).items()}
+            fields |= {"then": when.pop("then"), "when": when}
         return fields | ({"hook": None} if self.stage else {})
 
 

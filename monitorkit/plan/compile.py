@@ -11,11 +11,13 @@ from torch import nn
 from monitorkit.config.spec import KEYED_LISTS, MonitorSpec
 from monitorkit.errors import Fault, abridge, suggest
 from monitorkit.hooks import HOOKS
-from monitorkit.plan.groups import group
-from monitorkit.plan.job import Job, Plan, Probe, Read, collector_kind
+from monitorkit.plan.groups import TOTAL, group
+from monitorkit.plan.job import BLAME, Job, Plan, Probe, Read, collector_kind
 from monitorkit.plan.layers import Inventory, Layer, select
 from monitorkit.plan.roles import type_names
-from monitorkit.sources.catalog import ROLES, SOURCES
+from monitorkit.sources.catalog import ROLES, SCALED_SOURCES, SOURCES
+from monitorkit.stats.catalog import Stat, size_degree
+from monitorkit.stats.summary import reveals_nonfinite
 
 
 def compile_plan(specs: Sequence[MonitorSpec], inventory: Inventory, optimizers: int, faults: list[Fault]) -> Plan:
@@ -32,6 +34,11 @@ def compile_plan(specs: Sequence[MonitorSpec], inventory: Inventory, optimizers:
             continue
         if clashes:
             plan.notes.append(f"{spec.name}: two groupings both give {abridge(clashes, 3)}; the first one is logged")
+        if spec.rule and spec.rule.group and not any(spec.rule.tested(tuple(groups))):
+            problem = f"matches no group. {suggest(spec.rule.group.pattern, groups, 8)}"
+            faults.append(Fault(spec.path("when.group"), spec.rule.group.pattern, problem))
+        if spec.changes_step:
+            plan.buffers = inventory.buffer
         plan.jobs += _jobs(spec, groups, inventory, optimizers)
     order = list(HOOKS)
     plan.jobs.sort(key=lambda job: order.index(job.hook.name))
@@ -43,9 +50,14 @@ def _jobs(spec: MonitorSpec, groups: dict[str, list[Layer]], inventory: Inventor
     members = {}
     for source, _ in needs:
         layers = SOURCES[source].layers
-        same_kind = layers == SOURCES[spec.source].layers
-        theirs = groups if same_kind else _across_kinds(spec, groups, inventory.of_kind(layers))
+        if layers == SOURCES[spec.source].layers:
+            theirs = groups
+        elif layers == "whole":
+            theirs = dict.fromkeys(groups, inventory.whole)
+        else:
+            theirs = _across_kinds(spec, groups, inventory.of_kind(layers))
         members[source] = tuple(tuple(theirs.get(name, ())) for name in groups)
+    blame_fields = _blame_fields(spec, tuple(groups))
 
     for hook, choice in product((HOOKS[name] for name in spec.hook), spec.select):
         indices: Sequence[int | None] = [None]
@@ -64,6 +76,9 @@ def _jobs(spec: MonitorSpec, groups: dict[str, list[Layer]], inventory: Inventor
                     probe = replace(probe, private_to=(label, hook.name))
                 trainable = spec.trainable if SOURCES[source].layers == "parameter" else None
                 reads[f"{source}:{kind}"] = Read(probe, tuple(sorted(fields)), members[source], trainable)
+            if blame_fields:
+                own = reads[f"{spec.source}:summary"]
+                reads[BLAME] = replace(own, fields=blame_fields, groups=tuple((layer,) for layer in groups[TOTAL]))
             yield Job(spec.at(hook), label + (f".opt{index}" if index else ""), hook, index, tuple(groups), reads)
 
 
@@ -76,8 +91,24 @@ def _needs(spec: MonitorSpec) -> dict[tuple[str, str], set[str]]:
         if spec.kind == "channels":
             fields.add("absmax")  # tells which channels are dead
     if all(source != spec.source for source, _ in needs):
-        needs[spec.source, "summary"] = {"count"}
+        needs[spec.source, "numbers" if SOURCES[spec.source].layers == "whole" else "summary"] = {"count"}
+    if spec.rule and spec.source in SCALED_SOURCES and spec.kind == "numbers":
+        fields = needs.setdefault((spec.source, "summary"), {"count"})
+        if not any(map(reveals_nonfinite, fields)):
+            fields.add("absmax")  # tells a GradScaler's overflow
     return needs
+
+
+def _blame_fields(spec: MonitorSpec, groups: tuple[str, ...]) -> tuple[str, ...]:
+    """The fields that rank layers for a rule on a total size or count of non-finite values, where largest is worst."""
+    stat = spec.expression(spec.rule.stat) if spec.rule else None
+    if not spec.rule or not stat or TOTAL not in groups or spec.rule.below is not None or spec.reduce != "pool":
+        return ()
+    term = stat.terms[0]
+    if len(stat.terms) > 1 or term.source or not isinstance(term.stat, Stat) or spec.kind != "numbers":
+        return ()
+    ranks = size_degree(term.stat.name) or term.stat.name in ("nan_count", "inf_count", "nonfinite_count")
+    return ("count", *term.stat.needs) if ranks else ()
 
 
 def _across_kinds(spec: MonitorSpec, groups: dict[str, list[Layer]], others: Sequence[Layer]) -> dict[str, list[Layer]]:
@@ -86,7 +117,7 @@ def _across_kinds(spec: MonitorSpec, groups: dict[str, list[Layer]], others: Seq
     for layer in others:
         for owner in layer.aliases.values():
             by_owner.setdefault(owner, []).append(layer)
-    nested = SOURCES[spec.source].layers == "module"
+    nested = SOURCES[spec.source].layers in ("module", "whole")
     owners = {
         name: [owner for layer in layers for owner in (layer.owner.modules() if nested else [layer.owner])]
         for name, layers in groups.items()

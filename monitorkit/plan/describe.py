@@ -4,6 +4,7 @@ import re
 import textwrap
 from collections.abc import Sequence
 
+from monitorkit.config.rule import RuleSpec
 from monitorkit.errors import plural
 from monitorkit.plan.job import Job, Plan
 from monitorkit.plan.survey import Outlook
@@ -21,8 +22,8 @@ def brief(plan: Plan, outlooks: Sequence[Outlook]) -> str:
     idle = f" (made for other stages: {', '.join(plan.idle)})" if plan.idle else ""
     if not names:
         return f"No monitors are on{idle}."
-    keys = sum(len(outlook.keys) for outlook in outlooks)
-    return f"{plural(len(names), 'monitor')}, {plural(keys, 'key')}: {', '.join(names)}{idle}"
+    keys = sum(len(outlook.keys) for outlook in outlooks if "charts" in outlook.job.spec.to)
+    return f"{plural(len(names), 'monitor')}, {plural(keys, 'chart key')}: {', '.join(names)}{idle}"
 
 
 def full(plan: Plan, outlooks: Sequence[Outlook]) -> str:
@@ -40,11 +41,20 @@ def full(plan: Plan, outlooks: Sequence[Outlook]) -> str:
         size = "by batch" if tapped else _size(outlook.bytes_read)
         rows.append((hook, job.label, job.spec.source, f"{len(layers):,}", _frequency(job), f"{len(keys):,}", size))
         details += ["", f"{job.label} at {hook}", _listing("layers", layers), _listing("keys", keys)]
+        details += [_listing("rule", [_rule(job.spec.rule)])] if job.spec.rule else []
         details += [_listing("holds", held)] if (held := _memory(job)) else []
     notes = [*plan.notes, *([_ROUNDING] if any(outlook.job.spec.stage for outlook in outlooks) else [])]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     return "\n".join([brief(plan, outlooks), "", *table, *details, *(f"\nNote: {note}" for note in notes)])
+
+
+def _rule(rule: RuleSpec) -> str:
+    bounds = [
+        f"{side} {bound:g}" for side, bound in (("above", rule.above), ("below", rule.below)) if bound is not None
+    ]
+    armed = f" from step {rule.after:,}" if rule.after else ""
+    return f"{' and '.join(rule.then) or 'count'} when {rule.stat} is {' or '.join([*bounds, 'not finite'])}{armed}"
 
 
 def _memory(job: Job) -> list[str]:

@@ -7,7 +7,10 @@ from monitorkit.config.expression import Term
 from monitorkit.config.spec import MonitorSpec
 from monitorkit.hooks import Hook
 from monitorkit.plan.layers import Layer, current
-from monitorkit.stats.catalog import DistributionStat
+from monitorkit.stats.catalog import DistributionStat, Fact
+
+# The key of a rule's second read, with a group per layer.
+BLAME = "blame"
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Probe:
 
 
 def collector_kind(spec: MonitorSpec, term: Term) -> str:
+    if isinstance(term.stat, Fact):
+        return "numbers"
     if spec.kind != "numbers":
         return spec.kind
     return "values" if spec.exact and isinstance(term.stat, DistributionStat) else "summary"
@@ -79,6 +84,11 @@ class Job:
     reads: dict[str, Read]
 
     @property
+    def suspects(self) -> list[Layer]:
+        """The layers among which a rule that fires on the total names the likeliest cause."""
+        return self.reads[BLAME].layers if BLAME in self.reads else []
+
+    @property
     def own_key(self) -> str:
         """The key of the first read of the monitor's own source."""
         return next(key for key, read in self.reads.items() if read.probe.source == self.spec.source)
@@ -93,9 +103,11 @@ class Plan:
     """
     Attributes:
         notes: What the user should know about the plan, though it can run.
+        buffers: What a skipped step has to put back.
         idle: The monitors whose stages this call of the Trainer does not run.
     """
 
     jobs: list[Job] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    buffers: list[Layer] = field(default_factory=list)
     idle: list[str] = field(default_factory=list)

@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from monitorkit.config.spec import MonitorSpec
 from monitorkit.plan.roles import FINDERS, channels_first_ranks, is_leaf, type_names
+from monitorkit.sources.catalog import SOURCES
 
 ROOT = "root"
 
@@ -52,6 +53,7 @@ class Inventory:
 
     def __init__(self, model: nn.Module) -> None:
         self._modules = [(clean_name(name), module) for name, module in model.named_modules(remove_duplicate=False)]
+        self.whole = [Layer(ROOT, model, "", {ROOT: model})]
 
     @cached_property
     def parameter(self) -> list[Layer]:
@@ -100,6 +102,9 @@ def _last_ranks(modules: Iterable[nn.Module], ranks: Sequence[int]) -> Sequence[
 
 def select(layers: Sequence[Layer], spec: MonitorSpec) -> Iterator[tuple[Layer, str]]:
     """The layers that a monitor watches, each with the first of its names that matched."""
+    if SOURCES[spec.source].layers == "whole":
+        yield layers[0], ROOT
+        return
     types = {name.rpartition(".")[2] for name in spec.types}
     is_wanted, is_excluded = _matcher(spec.layers, layers), _matcher(spec.exclude, layers)
     for layer in layers:

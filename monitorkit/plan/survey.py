@@ -4,11 +4,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from torch import nn
+from torch.optim import LBFGS
 
 from monitorkit.config.spec import Config, Options
 from monitorkit.errors import ConfigError, Fault, abridge
 from monitorkit.plan.compile import compile_plan
-from monitorkit.plan.job import Job, Plan
+from monitorkit.plan.job import BLAME, Job, Plan
 from monitorkit.plan.layers import Inventory
 from monitorkit.sources.readers import Readers
 
@@ -32,6 +33,11 @@ def checked_plan(
     running = {job.spec.name for job in plan.jobs}
     plan.idle = [name for name in planned if name not in running]
     outlooks = _survey(plan, readers)
+    if any(isinstance(optimizer, LBFGS) for optimizer in readers.optimizers):
+        problem = "LBFGS moves the weights between the evaluations of one step, so that cannot be skipped or clipped"
+        faults += [
+            Fault(spec.path("then"), list(spec.actions), problem) for spec in config.monitors if spec.changes_step
+        ]
     _check_keys(outlooks, config.options, faults)
     if faults:
         raise ConfigError.listing(faults)
@@ -48,7 +54,7 @@ def _survey(plan: Plan, readers: Readers) -> list[Outlook]:
             layers = list(dict.fromkeys(layer for group in read.admitted() for layer in group))
             tensors = zip(layers, readers[read.probe.source].expected(layers, read.probe), strict=True)
             found[key] = {layer: tensor for layer, tensor in tensors if tensor is not None}
-        everything = [pair for tensors in found.values() for pair in tensors.items()]
+        everything = [pair for key, tensors in found.items() if key != BLAME for pair in tensors.items()]
         complex_layers |= {layer.name: None for layer, tensor in everything if tensor.is_complex()}
         own = found[job.own_key]
         groups = [name for name, layers in zip(job.groups, job.own_read.groups, strict=True) if own.keys() & layers]
@@ -56,7 +62,8 @@ def _survey(plan: Plan, readers: Readers) -> list[Outlook]:
             Outlook(
                 job,
                 layers=[layer.name for layer in own],
-                keys=[f"{job.label}/{stat}/{group}" for stat in job.spec.stat_keys for group in groups],
+                keys=[f"{job.label}/{stat}/{group}" for stat in job.spec.stat_keys for group in groups]
+                + ([f"{job.label}/fired/total"] if job.spec.rule else []),
                 bytes_read=sum(tensor.numel() * tensor.element_size() for _, tensor in everything),
             )
         )

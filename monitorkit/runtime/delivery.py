@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import WandbLogger
 
 from monitorkit.config.spec import MonitorSpec
 from monitorkit.messages import Messages
+from monitorkit.rules.alarms import Alarms
 from monitorkit.runtime.launch import Launch
 from monitorkit.sinks.base import Report, Sink
 from monitorkit.sinks.loggers import CallbackMetricsSink, LoggerSink
@@ -20,6 +22,8 @@ from monitorkit.sources.readers import Readers
 class Delivery:
     def __init__(self, trainer: Trainer, launch: Launch, messages: Messages) -> None:
         self._messages = messages
+        self._record = launch.record
+        self._alarms = Alarms(trainer)
         self._sinks: list[Sink] = [CallbackMetricsSink(trainer), launch.channels]
         if trainer.is_global_zero:
             loggers = (WandbSink(x) if isinstance(x, WandbLogger) else LoggerSink(x) for x in trainer.loggers)
@@ -34,11 +38,20 @@ class Delivery:
 
     def deliver(self, readers: Readers, reports: list[Report]) -> None:
         for report in reports:
-            if report.is_empty:
+            if report.is_empty and report.firing is None:
                 self._explain(report, readers[report.job.spec.source])
         for sink in self._sinks:
             with self._messages.guarding(sink.name):
                 sink.write(reports)
+        self._alarms.sound(reports)
+
+    def note_resume(self, launch: Path, step: int) -> None:
+        if self._record in self._sinks:
+            with self._messages.guarding(self._record.name):
+                self._record.note_resume(launch, step)
+
+    def close(self) -> None:
+        self._alarms.close()
 
     def _explain(self, report: Report, reader: Reader) -> None:
         job = report.job

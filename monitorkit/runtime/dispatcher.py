@@ -1,25 +1,39 @@
 """The dispatch table at work: finds the due jobs at a hook, reads for all of them at once, and posts the results."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from monitorkit.devices import plain_math
-from monitorkit.hooks import Hook
+from monitorkit.hooks import HOOKS, Hook
 from monitorkit.messages import Messages
 from monitorkit.plan.job import Job, Plan
+from monitorkit.rules.guards import Guards
 from monitorkit.runtime.clock import Clock
 from monitorkit.runtime.gatherer import Gatherer
 from monitorkit.runtime.outbox import Outbox
-from monitorkit.runtime.track import Collected, Track, make_track
+from monitorkit.runtime.tensor_tracks import make_track
+from monitorkit.runtime.track import Collected, Track
+from monitorkit.sources.catalog import SOURCES
+
+_AROUND_THE_STEP = ("on_after_backward", "on_before_optimizer_step")
 
 
 class Dispatcher:
     def __init__(
-        self, plan: Plan, gatherer: Gatherer, clock: Clock, outbox: Outbox, messages: Messages, device: torch.device
+        self,
+        plan: Plan,
+        gatherer: Gatherer,
+        guards: Guards,
+        clock: Clock,
+        outbox: Outbox,
+        messages: Messages,
+        device: torch.device,
     ) -> None:
         self._gatherer = gatherer
+        self._guards = guards
         self._clock = clock
         self._outbox = outbox
         self._messages = messages
@@ -28,6 +42,12 @@ class Dispatcher:
         self._table: dict[str, list[Track]] = {}
         for track in self.tracks:
             self._table.setdefault(track.job.hook.name, []).append(track)
+        # By stage, the hooks with jobs that something has to be prepared for when the batch starts.
+        self._prepared: dict[str | None, dict[Hook, None]] = {}
+        for job in plan.jobs:
+            passing = any(SOURCES[read.probe.source].layers in ("module", "whole") for read in job.reads.values())
+            if job.hook.clock == "step" and (passing or job.spec.changes_step):
+                self._prepared.setdefault(job.hook.stage, {})[job.hook] = None
         self._idle: dict[str, tuple[int, float]] = {}  # by hook, a span of `n` in which nothing is due
         self._after_backward: dict[Track, Collected] = {}
 
@@ -46,14 +66,30 @@ class Dispatcher:
             return []
         upcoming = [track.job.spec.next_due(n) for track in tracks]
         self._idle[hook.name] = n, min(upcoming)
-        done = n if hook.stage == "train" and hook.clock == "step" else -1
-        return [track for track, due in zip(tracks, upcoming, strict=True) if due == n and track.last_read != done]
+        return [track for track, due in zip(tracks, upcoming, strict=True) if due == n and not track.has_read(n)]
 
-    def listen(self, batch_end: Hook, batch: Any) -> None:
-        """Opens a batch for the activation monitors that are due at its end."""
-        if due := self.due(batch_end):
+    def listen(self, batch_start: Hook, batch: Any) -> None:
+        """Opens a batch for the jobs that are due within it."""
+        if jobs := [track.job for hook in self._prepared.get(batch_start.stage, ()) for track in self.due(hook)]:
+            n = self._clock.n(batch_start)
             with plain_math(self._device):
-                self._gatherer.listen([track.job for track in due], self._clock.n(batch_end), batch)
+                self._gatherer.listen(jobs, n, batch)
+                if any(job.spec.rule and job.spec.changes_step and n >= job.spec.rule.after for job in jobs):
+                    self._guards.open_window(n)
+
+    def explain_missed_hooks(self) -> None:
+        """Under manual optimisation it is the module that decides which hooks a batch reaches."""
+        n = self._clock.train_step
+        for name in ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step"):
+            for track in self.due(HOOKS[name]):
+                # A monitor that looks at every step loses nothing when an optimizer sits a batch out.
+                sat_out = track.job.spec.every == 1 and name in _AROUND_THE_STEP
+                if track.last_read != n and not sat_out:
+                    text = (
+                        f"Monitor {track.job.label} has no value at step {n}: the module's manual optimisation did "
+                        f"not reach {name} for this optimizer in that batch."
+                    )
+                    self._messages.once(text, topic=(track.job, "missed"))
 
     def run(self, hook: Hook, optimizer: int | None = None) -> None:
         due = self.due(hook)
@@ -79,21 +115,27 @@ class Dispatcher:
                 with plain_math(self._device):
                     self._settle(collected)
 
-    def close_periods(self, ended: Callable[[Track], bool]) -> None:
+    def close_periods(self, ended: Callable[[Track], bool], step: int) -> None:
         for track in self.tracks:
             if track.period != "step" and ended(track):
                 with plain_math(self._device), self._messages.guarding_jobs([track.job]):
-                    if result := track.close_period():
-                        self._outbox.post(track.job, self._clock.train_step, result)
+                    if result := track.close_period(step):
+                        self._outbox.post(track.job, step, result)
 
     def _settle(self, collected: Mapping[Track, Collected]) -> None:
         for track, found in collected.items():
             job, hook = track.job, track.job.hook
-            track.last_read = n = self._clock.n(hook)
+            n, step = self._clock.n(hook), self._clock.step(hook)
+            is_repeat = track.once_per_step and track.last_read == n
+            track.last_read = n
             with self._messages.guarding_jobs([job]):
                 if track.period != "step":
                     track.pool(found)
                     continue
-                result = track.report(found)
-                if hook.clock == "once" or job.spec.is_logged(n):
-                    self._outbox.post(job, self._clock.step(hook), result)
+                result = track.report(found, step, self._gatherer.overflowed(job, found) if job.spec.rule else None)
+                if result.verdict is not None and job.spec.changes_step:
+                    self._guards.submit(job, result.verdict)
+                if not is_repeat and (hook.clock == "once" or job.spec.is_logged(n)):
+                    self._outbox.post(job, step, result)
+                elif result.verdict is not None:
+                    self._outbox.post(job, step, replace(result, readings={}, tensors={}))

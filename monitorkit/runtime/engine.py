@@ -1,15 +1,17 @@
 """What each hook sets off in a compiled plan."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
 
-from monitorkit.devices import home_of
+from monitorkit.devices import home_of, plain_math
 from monitorkit.hooks import HOOKS, STAGES, Hook, hook_name
 from monitorkit.messages import Messages
 from monitorkit.plan.job import Plan
+from monitorkit.rules.guards import Guards
+from monitorkit.runtime import state
 from monitorkit.runtime.clock import Clock
 from monitorkit.runtime.delivery import Delivery
 from monitorkit.runtime.dispatcher import Dispatcher
@@ -17,74 +19,116 @@ from monitorkit.runtime.gatherer import Gatherer
 from monitorkit.runtime.outbox import Outbox
 from monitorkit.sources.readers import Readers
 
-_EPOCH_ENDS = {hook_name(stage, "epoch_end") for stage in STAGES}
-_BATCH_STARTS = {hook_name(stage, "batch_start"): HOOKS[hook_name(stage, "batch_end")] for stage in STAGES}
+_BATCH_STARTS = {hook_name(stage, "batch_start") for stage in STAGES}
 _BATCH_ENDS = {hook_name(stage, "batch_end") for stage in STAGES}
+_EPOCH_ENDS = {hook_name(stage, "epoch_end") for stage in STAGES}
 
 
 class Engine:
-    """A compiled plan, with all that it takes to run it."""
-
-    def __init__(self, trainer: Trainer, clock: Clock, delivery: Delivery, messages: Messages) -> None:
+    def __init__(
+        self, plan: Plan, readers: Readers, trainer: Trainer, clock: Clock, delivery: Delivery, messages: Messages
+    ) -> None:
         self._trainer = trainer
+        self._readers = readers
         self._clock = clock
         self._messages = messages
         self._device = home_of(trainer.strategy.root_device)
-        self.optimizers = list(trainer.optimizers) if clock.fitting else []
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
-        self.readers = Readers(self.optimizers, scaler, trainer.strategy.root_device)
-        self._loss_scale = self.readers.loss_scale
-        self._outbox = Outbox(partial(delivery.deliver, self.readers))
-        self.load(Plan())
-
-    def load(self, plan: Plan) -> None:
-        gatherer = Gatherer(plan.jobs, self.readers, self._messages, self._device)
-        self._dispatcher = Dispatcher(plan, gatherer, self._clock, self._outbox, self._messages, self._device)
+        self._outbox = Outbox(partial(delivery.deliver, readers))
+        self._guards = Guards(plan.jobs, readers.optimizers, plan.buffers, readers.loss_scale)
+        self._restored_epoch: int | None = None
+        with plain_math(self._device):
+            readers.prepare(plan.jobs)
+            gatherer = Gatherer(plan.jobs, readers, messages, self._device)
+            self._dispatcher = Dispatcher(plan, gatherer, self._guards, clock, self._outbox, messages, self._device)
+        self._preludes: dict[str, Callable[..., None]] = {
+            "on_train_epoch_start": self._before_epoch,
+            "on_train_batch_start": self._before_batch,
+            "on_before_backward": self._before_backward,
+            "on_after_backward": self._after_backward,
+            "on_before_optimizer_step": self._before_step,
+            "on_train_batch_end": self._after_batch,
+        }
 
     def on(self, hook: Hook, args: Sequence[Any]) -> None:
-        name, dispatcher = hook.name, self._dispatcher
-        optimizer = self.optimizers.index(args[0]) if hook.per_optimizer and args else None
-        if name == "on_train_batch_start":
-            self._loss_scale.on_train_batch_start()
-        elif name == "on_after_backward":
-            self._loss_scale.on_after_backward()
-        elif name == "on_before_optimizer_step" and optimizer is not None:
-            self._loss_scale.on_before_optimizer_step(optimizer)
-            dispatcher.settle_backward(optimizer)
-        elif name == "on_train_batch_end":
-            dispatcher.settle_backward(0 if len(self.optimizers) < 2 else None)
-            if not self._trainer.lightning_module.automatic_optimization:
-                self._explain_missed_hooks()
-
-        if name in _BATCH_ENDS or name in _BATCH_STARTS or hook.clock == "epoch":
-            self.readers.activations.stop()
-        dispatcher.run(hook, optimizer)
+        name = hook.name
+        if prelude := self._preludes.get(name):
+            prelude(*args)
         if name in _BATCH_STARTS:
-            dispatcher.listen(_BATCH_STARTS[name], args[0])
+            self._readers.stop_listening()  # a batch that was cut short has no end
+            self._dispatcher.listen(hook, args[0])
+        elif name in _BATCH_ENDS or hook.clock == "epoch":
+            self._readers.stop_listening()
+
+        optimizer = self._readers.optimizers.index(args[0]) if hook.per_optimizer and args else None
+        self._dispatcher.run(hook, optimizer)
+        if name == "on_before_optimizer_step" and optimizer is not None and self._guards.has_open_window:
+            with plain_math(self._device):
+                self._guards.clip(optimizer)
 
         if hook.clock != "step":
             self._close_periods(hook)
-            with self._messages.guarding("Delivering results"):
-                self._outbox.flush()
+            self.flush()
         elif name in _BATCH_ENDS and self._outbox and self._clock.is_read(hook):
             with self._messages.guarding("Delivering results"):
                 self._outbox.end_step()
 
-    def _close_periods(self, hook: Hook) -> None:
-        if hook.name in _EPOCH_ENDS:
-            self._dispatcher.close_periods(lambda t: t.period == "epoch" and t.job.hook.stage == hook.stage)
-        elif hook.name in ("on_exception", hook_name(self._clock.main_stage, "end")):
-            self._dispatcher.close_periods(lambda t: True)
+    def flush(self) -> None:
+        with self._messages.guarding("Delivering results"):
+            self._outbox.flush()
 
-    def _explain_missed_hooks(self) -> None:
-        """Under manual optimisation it is the module that decides which hooks a batch reaches."""
-        for name in ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step"):
-            for track in self._dispatcher.due(HOOKS[name]):
-                text = (
-                    f"Monitor {track.job.label} has no value at step {self._clock.train_step}: the module's manual "
-                    f"optimisation did not reach {name} for this optimizer in that batch."
-                )
-                self._messages.once(text, topic=(track.job, "missed"))
+    def _before_epoch(self) -> None:
+        # Resuming from an epoch's last batch, Lightning goes on to the next epoch without ending that one.
+        if self._restored_epoch not in (None, self._trainer.current_epoch):
+            self._dispatcher.close_periods(lambda track: track.period == "epoch", self._clock.train_step - 1)
+        self._restored_epoch = None
+
+    def _before_batch(self, *_: Any) -> None:
+        self._restored_epoch = None
+        self._readers.loss_scale.on_train_batch_start()
+
+    def _before_backward(self, loss: Any) -> None:
+        if self._readers.run.awaits_loss and self._trainer.lightning_module.automatic_optimization:
+            with plain_math(self._device):
+                self._readers.run.note_backward(loss, self._trainer.accumulate_grad_batches)
+
+    def _after_backward(self) -> None:
+        self._readers.loss_scale.on_after_backward()
+
+    def _before_step(self, optimizer: Any) -> None:
+        index = self._readers.optimizers.index(optimizer)
+        self._readers.loss_scale.on_before_optimizer_step(index)
+        self._dispatcher.settle_backward(index)
+
+    def _after_batch(self, outputs: Any, *_: Any) -> None:
+        self._dispatcher.settle_backward(0 if len(self._readers.optimizers) < 2 else None)
+        if self._readers.run.awaits_loss:  # manual optimisation, or a step that returned nothing
+            self._readers.run.note_loss(outputs.get("loss") if isinstance(outputs, Mapping) else outputs)
+        if self._guards.has_open_window and self._clock.is_read(HOOKS["on_train_batch_end"]):
+            with plain_math(self._device):
+                self._guards.close_window()
+        if not self._trainer.lightning_module.automatic_optimization:
+            self._dispatcher.explain_missed_hooks()
+
+    def _close_periods(self, hook: Hook) -> None:
+        step = self._clock.train_step
+        if hook.name in _EPOCH_ENDS:
+            self._dispatcher.close_periods(lambda t: t.period == "epoch" and t.job.hook.stage == hook.stage, step)
+        elif hook.name in ("on_exception", hook_name(self._clock.main_stage, "end")):
+            self._dispatcher.close_periods(lambda t: True, step)
+
+    def state(self) -> dict[str, Any]:
+        with plain_math(self._device):
+            skipped = self._readers.loss_scale.skipped_steps()
+            return {
+                "epoch": self._trainer.current_epoch,
+                "skipped_steps": 0 if skipped is None else int(skipped),
+                "tracks": state.save_tracks(self._dispatcher.tracks),
+            }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self._restored_epoch = saved["epoch"]
+        self._readers.loss_scale.skips_so_far += saved["skipped_steps"]
+        state.restore_tracks(self._dispatcher.tracks, saved["tracks"], self._device)
 
     def close(self) -> None:
-        self.readers.close()
+        self._guards.close()

@@ -15,8 +15,9 @@ from monitorkit.messages import Messages
 from monitorkit.plan.job import Job, Probe, Read
 from monitorkit.plan.layers import Layer
 from monitorkit.runtime.track import Collected
-from monitorkit.sources.catalog import SOURCES
+from monitorkit.sources.catalog import SCALED_SOURCES, SOURCES
 from monitorkit.sources.readers import Readers
+from monitorkit.stats.summary import reveals_nonfinite
 
 
 class Gatherer:
@@ -27,20 +28,37 @@ class Gatherer:
         self._owner = {read: job for job in jobs for read in job.reads.values()}
         self._listening: dict[Collector, int] = {}  # the `n` for which each has been taking activations
         self._unchecked = {job for job in jobs if SOURCES[job.spec.source].layers == "module"}
-        readers.activations.prepare(jobs)
 
     def listen(self, jobs: Sequence[Job], n: int, batch: Any) -> None:
-        """Routes this batch's activations to the jobs' collectors."""
-        tapped = {p: reads for p, reads in _by_probe(jobs).items() if SOURCES[p.source].layers == "module"}
-        for probe, reads in tapped.items():
-            with self._messages.guarding_jobs(self._owner[read] for read in reads):
-                collector = self._collectors.serving(reads)
-                if self._listening.setdefault(collector, n) != n:
-                    collector.take()  # left over from a window that was cut short
-                    self._listening[collector] = n
-                self._readers.activations.listen(probe, collector.layers, batch, partial(self._offer, collector))
+        """Has the sources keep, for the jobs that are due later in this batch, what will be gone by then."""
+        stage = jobs[0].hook.stage
+        reads = [read for job in jobs for read in job.reads.values()]
+        if stage == "train":
+            self._readers.run.listen({x for read in reads if read.probe.source == "run" for x in read.fields}, n)
+        self._readers.metrics.listen({x.probe.select for x in reads if x.probe.source == "metric"}, stage, n)
+        tapped = False
+        for hook in dict.fromkeys(job.hook for job in jobs):
+            for probe, shared in _by_probe(job for job in jobs if job.hook is hook).items():
+                if SOURCES[probe.source].layers == "module":
+                    tapped = True
+                    with self._messages.guarding_jobs(self._owner[read] for read in shared):
+                        self._tap(self._collectors.serving(shared), n, batch)
         if tapped:
-            self._readers.activations.start(jobs[0].hook.stage)
+            self._readers.activations.start(stage)
+
+    def _tap(self, collector: Collector, n: int, batch: Any) -> None:
+        if self._listening.setdefault(collector, n) != n:
+            collector.take()  # left over from a window that was cut short
+            self._listening[collector] = n
+        self._readers.activations.listen(collector.probe, collector.layers, batch, partial(self._offer, collector))
+
+    def overflowed(self, job: Job, collected: Collected) -> Tensor | None:
+        """Whether a job has read the routine overflow of a GradScaler, which skips that step by itself."""
+        summary = collected.get(f"{job.spec.source}:summary") if job.spec.source in SCALED_SOURCES else None
+        if summary is None or (excused := self._readers.loss_scale.excuses_overflow()) is None:
+            return None
+        telling = next(value for field, value in summary.items() if reveals_nonfinite(field))
+        return excused & (~telling.isfinite() & (summary["count"] > 0)).any()
 
     def _offer(
         self, collector: Collector, layer: Layer, tensor: Tensor, factor: Tensor | None, mask: Tensor | None
@@ -58,8 +76,7 @@ class Gatherer:
             with self._messages.guarding_jobs(self._owner[read] for read in reads):
                 collector = self._collectors.serving(reads)
                 self._listening.pop(collector, None)
-                for batch in self._readers[probe.source].read(collector.layers, probe, jobs[0].hook.name):
-                    collector.offer_all(batch, partial(self._layer_failed, collector))
+                collector.fetch(self._readers[probe.source], jobs[0].hook.name, partial(self._layer_failed, collector))
                 found |= collector.take()
         if unchecked := self._unchecked.intersection(jobs):
             self._unchecked -= unchecked

@@ -1,15 +1,18 @@
 """Gets a step's results off the device in one copy, and hands them over once that copy has landed."""
 
+import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from monitorkit.devices import Download
+from monitorkit.plan.groups import TOTAL
 from monitorkit.plan.job import Job
+from monitorkit.rules.rule import Verdict
 from monitorkit.runtime.track import Result
-from monitorkit.sinks.base import Cell, Histogram, Report
+from monitorkit.sinks.base import Cell, Firing, Histogram, Report
 
 
 class _Entry(NamedTuple):
@@ -22,6 +25,9 @@ class _Entry(NamedTuple):
             yield from reading
         for by_stat in self.result.tensors.values():
             yield from by_stat.values()
+        yield from self.result.verdict or ()
+        if self.result.suspect is not None:
+            yield self.result.suspect
 
 
 class Outbox:
@@ -64,7 +70,7 @@ class Outbox:
         for i, chunk in zip(order, chunks, strict=False):
             tensors[i] = chunk.view(tensors[i].dtype).view(tensors[i].shape)
         on_host = iter(tensors)
-        self._deliver([_report(entry, on_host) for entry in entries])
+        self._deliver([report for entry in entries for report in _reports(entry, on_host)])
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:
@@ -72,10 +78,35 @@ def _as_bytes(tensor: Tensor) -> Tensor:
     return (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
 
 
-def _report(entry: _Entry, on_host: Iterator[Tensor]) -> Report:
+def _reports(entry: _Entry, on_host: Iterator[Tensor]) -> list[Report]:
     columns = {key: _column(next(on_host), next(on_host)) for key in entry.result.readings}
     tensors = {group: {stat: next(on_host).clone() for stat in stats} for group, stats in entry.result.tensors.items()}
-    return Report(entry.job, entry.step, entry.job.groups, columns, tensors)
+    job, result = entry.job, entry.result
+    if result.verdict is None:
+        return [Report(job, entry.step, job.groups, columns, tensors)]
+    verdict = Verdict(*(next(on_host) for _ in result.verdict))
+    suspect = None if result.suspect is None else job.suspects[int(next(on_host).numpy())].name
+    firing = _firing(job, verdict, suspect) if verdict.fired.tolist() else None
+    count = [Report(job, entry.step, (TOTAL,), {"fired": [int(verdict.firings.numpy())]})] if columns else []
+    return [Report(job, entry.step, job.groups, columns, tensors, firing), *count] if columns or firing else []
+
+
+def _firing(job: Job, verdict: Verdict, suspect: str | None) -> Firing:
+    rule = job.spec.rule
+    assert rule is not None
+    host: dict[str, Any] = {name: value.tolist() for name, value in verdict._asdict().items()}
+    value, group = host["value"], job.groups[host["group"]]
+    threshold = rule.above if rule.above is not None and value > rule.above else rule.below
+    return Firing(
+        group=group,
+        layer=suspect if group == TOTAL else None,
+        value=value,
+        threshold=threshold if math.isfinite(value) else None,
+        firings=host["firings"],
+        skipped=host["skip"],
+        level_changed=host["level_changed"],
+        exhausted=host["exhausted"],
+    )
 
 
 def _column(values: Tensor, known: Tensor) -> list[Cell]:

@@ -1,6 +1,9 @@
 """One call of `fit`, `validate`, `test` or `predict`: its set-up, the compiling of its plan, and its end."""
 
+import math
 from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -12,13 +15,16 @@ from monitorkit.hooks import Hook, hook_name
 from monitorkit.messages import Messages, log
 from monitorkit.plan import describe
 from monitorkit.plan.compile import compile_plan
+from monitorkit.plan.job import Plan
 from monitorkit.plan.layers import Inventory
 from monitorkit.plan.survey import checked_plan
+from monitorkit.runtime import state
 from monitorkit.runtime.clock import Clock
 from monitorkit.runtime.delivery import Delivery
 from monitorkit.runtime.engine import Engine
 from monitorkit.runtime.launch import Launch
 from monitorkit.sinks.console import ConsoleLog, show
+from monitorkit.sources.readers import Readers
 
 # Layers may still be added, wrapped or sharded after these, so they run on a plan of their own.
 _EARLY = ("setup", "on_load_checkpoint")
@@ -26,22 +32,33 @@ _BATCH_LIMITS = ("limit_train_batches", "limit_val_batches", "limit_test_batches
 
 
 class Session:
+    """
+    Attributes:
+        resumed: The state to go on from. Strategies load it at different times, so it waits for training to start.
+    """
+
     def __init__(self, config: Config, trainer: Trainer, module: LightningModule, launch: Launch) -> None:
         self._config = config
         self._trainer = trainer
         self._module = module
+        self._launch = launch
         self._messages = Messages(config.options.on_error)
         self._clock = Clock(trainer)
-        self._delivery = Delivery(trainer, launch, self._messages)
-        launch.channels.main_stage = self._clock.main_stage
         self._engine: Engine | None = None
         self._first_hook = "on_fit_start" if self._clock.fitting else hook_name(self._clock.main_stage, "start")
-        self._console = ConsoleLog(trainer.global_rank)
-        self._console.install()
+        self.resumed: dict[str, Any] | None = None
+        launch.channels.main_stage = self._clock.main_stage
+
         self._closed = False
-        self._limits = {name: getattr(trainer, name) for name in _BATCH_LIMITS} if config.options.dry_run else {}
-        for name in self._limits:
-            setattr(trainer, name, 0)
+        self._cleanup = ExitStack()
+        console = ConsoleLog(trainer.global_rank)
+        console.install()
+        self._cleanup.callback(console.remove)
+        self._delivery = Delivery(trainer, launch, self._messages)
+        self._cleanup.callback(self._delivery.close)
+        for limit in _BATCH_LIMITS if config.options.dry_run else ():
+            self._cleanup.callback(setattr, trainer, limit, getattr(trainer, limit))
+            setattr(trainer, limit, 0)
 
     def on(self, hook: Hook, args: Sequence[Any]) -> None:
         if self._closed and hook.name != "on_save_checkpoint":
@@ -54,6 +71,8 @@ class Session:
             if self._engine is None and hook.name in (self._first_hook, "teardown"):
                 self._start()
             if self._engine is not None:
+                if hook.name == "on_train_start":
+                    self._start_training(self._engine)
                 self._engine.on(hook, args)
             elif hook.name in _EARLY:
                 self._run_early(hook)
@@ -61,39 +80,62 @@ class Session:
             if hook.name in ("teardown", "on_exception"):
                 self.close()
 
-    def _new_engine(self) -> Engine:
-        return Engine(self._trainer, self._clock, self._delivery, self._messages)
+    def _new_engine(self, plan: Plan, readers: Readers) -> Engine:
+        return Engine(plan, readers, self._trainer, self._clock, self._delivery, self._messages)
 
     def _start(self) -> None:
-        engine = self._engine = self._new_engine()
+        readers = Readers(self._trainer)
+        self._cleanup.callback(readers.close)
         stages = ("train", "validate") if self._clock.fitting else (self._clock.main_stage,)
-        plan, outlooks = checked_plan(self._config, self._module, engine.readers, stages)
+        plan, outlooks = checked_plan(self._config, self._module, readers, stages)
         if self._config.options.dry_run:
             if self._trainer.is_global_zero:
                 show(Text(describe.full(plan, outlooks)))
-            return
-        log.info("%s", describe.brief(plan, outlooks))
-        for note in plan.notes:
-            self._messages.once(note)
-        self._delivery.open(self._config.monitors)
-        engine.load(plan)
+            plan = Plan()
+        else:
+            log.info("%s", describe.brief(plan, outlooks))
+            for note in plan.notes:
+                self._messages.once(note)
+            self._delivery.open(self._config.monitors)
+        self._engine = self._new_engine(plan, readers)
+        self._cleanup.callback(self._engine.close)
+
+    def _start_training(self, engine: Engine) -> None:
+        step = self._clock.train_step
+        if self.resumed is not None and step > 0:
+            engine.restore(self.resumed)
+            self._delivery.note_resume(Path(self.resumed["launch"]), step)
+        self.resumed = None
+        steps = _steps_in_run(self._trainer)
+        for spec in self._config.monitors:
+            if spec.rule is not None and spec.rule.after >= steps:
+                self._messages.once(
+                    f"{spec.name} is armed after step {spec.rule.after:,}, but this run has only {steps:,.0f}: "
+                    f"it cannot fire unless you lower {spec.path('when.after')}."
+                )
 
     def _run_early(self, hook: Hook) -> None:
         specs = [spec for spec in self._config.monitors if hook.name in spec.hook]
         if specs and not self._config.faults and not self._config.options.dry_run:
-            engine = self._new_engine()
             faults: list[Fault] = []
-            engine.load(compile_plan(specs, Inventory(self._module), 0, faults))
-            engine.on(hook, ())
-            engine.close()
+            plan = compile_plan(specs, Inventory(self._module), 0, faults)
+            self._new_engine(Plan([job for job in plan.jobs if job.hook is hook]), Readers()).on(hook, ())
             for fault in faults:
                 self._messages.once(f"At {hook.name} the model may not be built yet: {fault}")
 
+    def state(self) -> dict[str, Any]:
+        if self._engine is None or self.resumed is not None:
+            return self.resumed or {}
+        return {"version": state.VERSION, "launch": str(self._launch.folder), **self._engine.state()}
+
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            self._console.remove()
-            for name, limit in self._limits.items():
-                setattr(self._trainer, name, limit)
-            if self._engine is not None:
-                self._engine.close()
+        self._closed = True
+        self._cleanup.close()
+
+
+def _steps_in_run(trainer: Trainer) -> float:
+    """`trainer.estimated_stepping_batches` would do, but it may load the data anew and draw random numbers."""
+    epochs = math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs
+    batches = trainer.num_training_batches
+    per_epoch = math.ceil(batches / trainer.accumulate_grad_batches) if math.isfinite(batches) else math.inf
+    return min(math.inf if trainer.max_steps == -1 else trainer.max_steps, (epochs or 0) * per_epoch)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -31,6 +31,25 @@ Cell = float | Histogram | None
 
 
 @dataclass(frozen=True)
+class Firing:
+    """
+    Attributes:
+        layer: For the group `total`, the layer that adds most to it.
+        threshold: The one that was crossed, or `None` for a non-finite value.
+        firings: How many there have been, this one included.
+    """
+
+    group: str
+    layer: str | None
+    value: float
+    threshold: float | None
+    firings: int
+    skipped: bool
+    level_changed: bool
+    exhausted: bool
+
+
+@dataclass(frozen=True)
 class Report:
     """One job's results for one step, on the host: a column per stat, with `None` where a group has no value."""
 
@@ -38,7 +57,8 @@ class Report:
     step: int
     groups: tuple[str, ...]
     columns: dict[str, list[Cell]]
-    tensors: dict[str, dict[str, Tensor]]
+    tensors: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+    firing: Firing | None = None
 
     def items(self) -> Iterator[tuple[str, float | Histogram]]:
         """Each key that has a value."""

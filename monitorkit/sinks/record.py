@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -25,11 +26,9 @@ class RecordSink:
 
     def __init__(self, folder: Path, specs: Sequence[MonitorSpec]) -> None:
         self.folder = folder
-        self._header: dict[str, Any] | None = {
-            "format": record_format.FORMAT,
-            "version": record_format.VERSION,
-            "monitors": {spec.name: spec.resolved() for spec in specs},
-        }
+        monitors = {spec.name: spec.resolved() for spec in specs}
+        header = {"format": record_format.FORMAT, "version": record_format.VERSION, "monitors": monitors}
+        self._owed: list[dict[str, Any]] = [header]  # lines that a reader cannot do without
         self._layouts: dict[_Layout, int] = {}
         self._torn = False
 
@@ -37,6 +36,9 @@ class RecordSink:
         layouts = dict(self._layouts)
         lines: list[dict[str, Any]] = []
         for report in reports:
+            if report.firing is not None and (rule := report.job.spec.rule):
+                head = {"type": "firing", "step": report.step, "monitor": report.job.label, "stat": rule.stat}
+                lines.append(head | asdict(report.firing) | {"then": rule.then})
             if report.is_empty or not report.columns:
                 continue
             monitor, stats, groups = layout = report.job.label, tuple(report.columns), report.groups
@@ -45,16 +47,21 @@ class RecordSink:
                 lines.append({"type": "layout", "id": index, "monitor": monitor, "stats": stats, "groups": groups})
             values = [[x._asdict() if isinstance(x, Histogram) else x for x in c] for c in report.columns.values()]
             lines.append({"type": "values", "layout": layouts[layout], "step": report.step, "values": values})
-        self._append(lines)
+        if lines or self._owed:
+            self._append(lines)
         self._layouts = layouts
+
+    def note_resume(self, launch: Path, step: int) -> None:
+        self._owed.append({"type": "resume", "from": str(launch), "step": step})
+        self._append([])
 
     def _append(self, lines: Iterable[dict[str, Any]]) -> None:
         """After a failed write, as on a full disk, the next one ends the torn line and repeats what was owed."""
-        if self._header is not None:
+        if self._owed:
             self.folder.mkdir(parents=True, exist_ok=True)
-            lines = [self._header, *lines]
+            lines = [*self._owed, *lines]
         text = "\n" * self._torn + "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
         self._torn = True
         with (self.folder / record_format.FILE_NAME).open("a", encoding="utf-8") as file:
             file.write(text)
-        self._torn, self._header = False, None
+        self._torn, self._owed = False, []

@@ -8,7 +8,10 @@ from lightning.pytorch.loggers import WandbLogger
 
 from monitorkit import compat
 from monitorkit.config.spec import MonitorSpec
-from monitorkit.sinks.base import Report, chart_rows
+from monitorkit.rules.alarms import RateLimit, describe
+from monitorkit.sinks.base import Firing, Report, chart_rows
+
+_ALERT_GAP_SECS = 600
 
 
 class WandbSink:
@@ -17,6 +20,7 @@ class WandbSink:
     def __init__(self, logger: WandbLogger) -> None:
         self._logger = logger
         self._defined: set[str] = set()
+        self._alerts = RateLimit(_ALERT_GAP_SECS)
 
     def record_config(self, specs: Sequence[MonitorSpec]) -> None:
         monitors = {spec.name: spec.resolved() for spec in specs}
@@ -37,3 +41,13 @@ class WandbSink:
                 self._logger.experiment.define_metric(name, step_metric=compat.wandb_axis(self._logger))
                 self._defined.add(key)
             self._logger.log_metrics(row, step=step)
+        for report in reports:
+            if report.firing is not None:
+                self._on_firing(report, report.firing)
+
+    def _on_firing(self, report: Report, firing: Firing) -> None:
+        run, label = self._logger.experiment, report.job.label
+        # The charted count only moves on logged steps.
+        run.summary[compat.wandb_key(self._logger, f"{label}/fired/total")] = firing.firings
+        if "alert" in report.job.spec.actions and (text := self._alerts.admit(label, describe(report, firing))):
+            run.alert(title=f"monitorkit: {label}"[:64], text=text[:4096], level="WARN")

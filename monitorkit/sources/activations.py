@@ -1,6 +1,6 @@
 """The `input`, `output` and `output_grad` sources."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Protocol
@@ -11,9 +11,9 @@ from torch import Tensor
 from monitorkit import compat
 from monitorkit.plan.job import Job, Probe
 from monitorkit.plan.layers import Layer
-from monitorkit.sources.base import Batch
+from monitorkit.sources.base import Reader
 from monitorkit.sources.catalog import SOURCES
-from monitorkit.sources.gradients import LossScale
+from monitorkit.sources.loss_scale import LossScale
 from monitorkit.sources.picking import parse_path, pick
 from monitorkit.sources.taps import Tap
 
@@ -24,7 +24,7 @@ class Recipient(Protocol):
     def __call__(self, layer: Layer, tensor: Tensor, factor: Tensor | None, mask: Tensor | None) -> None: ...
 
 
-class Activations:
+class Activations(Reader):
     """Hooks exist only during due batches, so idle steps, checkpoints and copies of the model never meet them."""
 
     def __init__(self, loss_scale: LossScale) -> None:
@@ -80,13 +80,6 @@ class Activations:
                     recipient(site[2], torch.cat(tensor.unbind()), factor, None)
                 else:
                     recipient(site[2], tensor, factor, mask)
-
-    def read(self, layers: Sequence[Layer], probe: Probe, hook: str) -> Iterator[Batch]:
-        """Nothing is left to read at the end of the batch."""
-        return iter(())
-
-    def expected(self, layers: Sequence[Layer], probe: Probe) -> Sequence[Tensor | None]:
-        return [torch.empty(0)] * len(layers)
 
     def why_empty(self, hook: str) -> str:
         return "the selected modules did not run, or gave no finite element in the selected tensor"

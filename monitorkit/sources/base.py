@@ -1,12 +1,16 @@
 """What all readers have in common."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from monitorkit.plan.job import Probe
+from monitorkit.plan.job import Probe, Read
 from monitorkit.plan.layers import Layer
+
+Number = Tensor | float
 
 
 class Batch(NamedTuple):
@@ -16,12 +20,19 @@ class Batch(NamedTuple):
     factor: Tensor | None = None
 
 
-class Reader(Protocol):
+class Reader(ABC):
     def read(self, layers: Sequence[Layer], probe: Probe, hook: str) -> Iterator[Batch]:
         """The layers' tensors as they are now. A layer has a tensor in at most one of the batches."""
+        return iter(())
+
+    def numbers(self, read: Read, hook: str) -> dict[str, Number | None]:
+        """The values of facts that describe the whole run, by name."""
+        return {}
 
     def expected(self, layers: Sequence[Layer], probe: Probe) -> Sequence[Tensor | None]:
         """For the plan: a tensor the size of what `read` will give for each layer, or `None` if it gives nothing."""
+        return [torch.empty(0)] * len(layers)
 
+    @abstractmethod
     def why_empty(self, hook: str) -> str:
         """The likely reason that a reading found nothing."""

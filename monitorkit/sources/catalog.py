@@ -10,14 +10,15 @@ from monitorkit.hooks import HOOKS, STAGES, hook_name
 class Source:
     """
     Attributes:
-        layers: What `layers`, `types` and `group_by` select from.
+        layers: What `layers`, `types` and `group_by` select from; `whole` is the model as one layer.
         hooks: Where the source exists; the first is its default.
     """
 
     name: str
     doc: str
-    layers: Literal["parameter", "buffer", "module"]
+    layers: Literal["parameter", "buffer", "module", "whole"]
     hooks: tuple[str, ...]
+    facts: tuple[str, ...] = ()
 
 
 _EVERYWHERE = tuple(dict.fromkeys(["on_before_optimizer_step", *HOOKS]))
@@ -32,8 +33,18 @@ _WITH_GRADIENTS = (
     "on_save_checkpoint",
     "on_exception",
 )
-# Activations are reduced as they appear, and their results are taken when the batch ends.
+# Activations are reduced as they appear, and their results are taken when the batch ends or, for a
+# guard, before the step.
 _BATCH_ENDS = tuple(hook_name(stage, "batch_end") for stage in STAGES)
+_TAPPED = (_BATCH_ENDS[0], "on_before_optimizer_step", *_BATCH_ENDS[1:])
+_AFTER_LOGGING = (
+    "on_train_batch_end",
+    "on_before_optimizer_step",
+    "on_after_backward",
+    "on_before_backward",
+    *(hook_name(stage, event) for stage in STAGES[:3] for event in ("epoch_end", "end")),
+    *_BATCH_ENDS[1:3],
+)
 
 ROLES = {
     "@block": "the outermost numbered modules, such as transformer.h.3; in a model without any, the same as @linear",
@@ -47,10 +58,19 @@ _SOURCES = [
     Source("param", "the weights", "parameter", _EVERYWHERE),
     Source("buffer", "the buffers, such as running statistics", "buffer", _EVERYWHERE),
     Source("grad", "the gradients of the weights, without any loss scale", "parameter", _WITH_GRADIENTS),
-    Source("input", "what modules are called with", "module", _BATCH_ENDS),
-    Source("output", "what modules return", "module", _BATCH_ENDS),
+    Source("input", "what modules are called with", "module", _TAPPED),
+    Source("output", "what modules return", "module", _TAPPED),
     Source(
-        "output_grad", "the gradient of the loss at modules' outputs, without any loss scale", "module", _BATCH_ENDS[:1]
+        "output_grad", "the gradient of the loss at modules' outputs, without any loss scale", "module", _TAPPED[:2]
     ),
+    Source(
+        "run",
+        "facts about the training step",
+        "whole",
+        ("on_train_batch_end", "on_before_optimizer_step", "on_after_backward", "on_train_epoch_end", "on_train_end"),
+        facts=("loss", "lr", "loss_scale", "skipped_steps"),
+    ),
+    Source("metric", "anything that the module logs, named by `select`", "whole", _AFTER_LOGGING, facts=("value",)),
 ]
 SOURCES = {source.name: source for source in _SOURCES}
+SCALED_SOURCES = ("grad", "output_grad")

@@ -1,16 +1,14 @@
 """The `grad` source: gradients as they would be without loss scaling, whatever state the scaler has left them in."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from monitorkit import compat
 from monitorkit.plan.job import Probe
 from monitorkit.plan.layers import Layer, current
-from monitorkit.sources.base import Batch
+from monitorkit.sources.base import Batch, Reader
+from monitorkit.sources.loss_scale import LossScale
 from monitorkit.sources.weights import held_by
 
 
@@ -21,65 +19,7 @@ def gradient_of(parameter: Tensor) -> Tensor | None:
     return parameter.grad if parameter.is_leaf else None
 
 
-class LossScale:
-    """Follows, with no tensor op, which optimizers' gradients still carry a GradScaler's scale."""
-
-    def __init__(self, scaler: Any, optimizers: Sequence[Optimizer], device: torch.device) -> None:
-        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
-        self._optimizers = optimizers
-        self._device = device
-        # For each optimizer that has stepped since its last backward: the scale and overflow flag of a fused step.
-        self._stepped: dict[int, tuple[Tensor | None, Tensor | None]] = {}
-        self._stepped_in_batch: set[int] = set()
-        self._handles = [opt.register_step_pre_hook(self._on_fused_step) for opt in optimizers if self._scaler]
-
-    def on_train_batch_start(self) -> None:
-        self._stepped_in_batch.clear()
-
-    def on_after_backward(self) -> None:
-        # With several optimizers, a backward after one's step is taken to be for the others.
-        keep = self._stepped_in_batch if len(self._optimizers) > 1 else ()
-        self._stepped = {index: self._stepped[index] for index in keep}
-
-    def on_before_optimizer_step(self, index: int) -> None:
-        self._stepped[index] = (None, None)
-        self._stepped_in_batch.add(index)
-
-    def _on_fused_step(self, optimizer: Optimizer, *_: object) -> None:
-        # The scaler lends these two to a fused optimizer for the length of its step.
-        lent = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
-        self._stepped[list(self._optimizers).index(optimizer)] = lent
-
-    def is_stale(self, index: int) -> bool:
-        """Whether this optimizer sat the batch out while another one stepped."""
-        return bool(self._stepped_in_batch) and index not in self._stepped_in_batch
-
-    def current(self) -> Tensor | None:
-        if self._scaler is None:
-            return None
-        return self._scaler.scale(torch.ones((), device=self._device)).double()
-
-    def factor(self, index: int | None, hook: str) -> Tensor | None:
-        """What to multiply an optimizer's gradients by, or those of no optimizer, to remove the scale."""
-        if self._scaler is None:
-            return None
-        if index is not None and index in self._stepped and hook != "on_before_optimizer_step":
-            scale, overflowed = self._stepped[index]
-            if scale is None or overflowed is None:
-                return None
-            # A fused step unscales the gradients in place, unless it is skipped.
-            return torch.where(overflowed > 0, 1 / scale.double(), 1.0)
-        if index is not None and compat.is_unscaled(self._scaler, self._optimizers[index]):
-            return None
-        scale = self.current()
-        return None if scale is None else 1 / scale
-
-    def close(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-
-
-class Gradients:
+class Gradients(Reader):
     def __init__(self, optimizers: Sequence[Optimizer], loss_scale: LossScale) -> None:
         self._optimizers = optimizers
         self._loss_scale = loss_scale

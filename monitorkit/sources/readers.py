@@ -1,32 +1,54 @@
 """The reader of each source."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import torch
-from torch.optim import Optimizer
+from lightning.pytorch import Trainer
 
 from monitorkit.devices import CPU
+from monitorkit.plan.job import Job
 from monitorkit.sources.activations import Activations
 from monitorkit.sources.base import Reader
-from monitorkit.sources.gradients import Gradients, LossScale
+from monitorkit.sources.gradients import Gradients
+from monitorkit.sources.loss_scale import LossScale
+from monitorkit.sources.metric import Metrics
+from monitorkit.sources.run import RunFacts
 from monitorkit.sources.weights import Weights
 
 
 class Readers:
-    def __init__(self, optimizers: Sequence[Optimizer] = (), scaler: Any = None, device: torch.device = CPU) -> None:
-        self.optimizers = optimizers
-        self.loss_scale = LossScale(scaler, optimizers, device)
+    """Without a Trainer they serve only to survey a plan."""
+
+    def __init__(self, trainer: Trainer | None = None) -> None:
+        self.optimizers = list(trainer.optimizers) if trainer and trainer.state.fn == "fit" else []
+        scaler = getattr(trainer.precision_plugin, "scaler", None) if trainer else None
+        self.loss_scale = LossScale(scaler, self.optimizers, trainer.strategy.root_device if trainer else CPU)
         self.activations = Activations(self.loss_scale)
+        self.run = RunFacts(self.optimizers, self.loss_scale)
+        self.metrics = Metrics(trainer)
         self._by_source: dict[str, Reader] = {
-            **dict.fromkeys(["param", "buffer"], Weights(optimizers)),
-            "grad": Gradients(optimizers, self.loss_scale),
+            **dict.fromkeys(["param", "buffer"], Weights(self.optimizers)),
+            "grad": Gradients(self.optimizers, self.loss_scale),
             **dict.fromkeys(["input", "output", "output_grad"], self.activations),
+            "run": self.run,
+            "metric": self.metrics,
         }
 
     def __getitem__(self, source: str) -> Reader:
         return self._by_source[source]
 
+    def prepare(self, jobs: Sequence[Job]) -> None:
+        """Sets up what these jobs need watched between hooks, and nothing else."""
+        reads = [read for job in jobs for read in job.reads.values()]
+        self.activations.prepare(jobs)
+        self.loss_scale.counts_skips = any("skipped_steps" in read.fields for read in reads)
+        if any(read.probe.source == "metric" for read in reads):
+            self.metrics.prepare()
+
+    def stop_listening(self) -> None:
+        self.activations.stop()
+        self.metrics.stop()
+
     def close(self) -> None:
         self.loss_scale.close()
         self.activations.close()
+        self.metrics.close()

@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from monitorkit.plan.job import Probe
 from monitorkit.plan.layers import Layer, current
-from monitorkit.sources.base import Batch
+from monitorkit.sources.base import Batch, Reader
 
 
 def held_by(optimizer: Optimizer) -> set[int]:
@@ -15,7 +15,7 @@ def held_by(optimizer: Optimizer) -> set[int]:
     return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
 
-class Weights:
+class Weights(Reader):
     """At an optimizer's hooks, reads its parameters. The first optimizer also stands for what none of them holds."""
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:

@@ -61,6 +61,24 @@ class Feature(BaseStat):
     """A whole tensor, kept in a file."""
 
 
+@dataclass(frozen=True)
+class Fact(BaseStat):
+    """Something that a source knows without a pass over elements.
+
+    Attributes:
+        hooks: Where it is known, if not wherever its source is.
+    """
+
+    hooks: tuple[str, ...] = ()
+
+
+def size_degree(stat: str) -> int:
+    """The power of a factor by which a size stat grows when its elements grow by that factor; 0 for other stats."""
+    if stat == "sumsq":
+        return 2
+    return int(stat in ("rms", "absmean", "absmax", "linf") or bool(re.fullmatch(f"l{_NUMBER}", stat)))
+
+
 def _share(field: str, doc: str) -> Stat:
     return Stat(field, doc, (field,), lambda s: s[field] / s["count"])
 
@@ -126,8 +144,22 @@ _STATS = [
     *(_share(f"overflow_{name}", f"share of elements, finite, that are out of range in {name}") for name in FORMATS),
 ]
 STATS = {stat.name: stat for stat in _STATS}
+
+_IN_THE_STEP = ("on_train_batch_end", "on_before_optimizer_step", "on_after_backward")
+_FACTS = [
+    Fact("loss", "what training_step returned, averaged over the micro-batches", _IN_THE_STEP),
+    Fact("lr", "the rate that the step used, in the first optimizer's first group", _IN_THE_STEP),
+    Fact("loss_scale", "the GradScaler's scale in this step", _IN_THE_STEP),
+    Fact(
+        "skipped_steps",
+        "how many steps the GradScaler has skipped",
+        ("on_train_batch_end", "on_train_epoch_end", "on_train_end"),
+    ),
+    Fact("value", "the logged value, averaged over the step's calls"),
+]
 NAMED: dict[str, BaseStat] = {
     **STATS,
+    **{fact.name: fact for fact in _FACTS},
     "histogram": DistributionStat("histogram", "the finite values in 64 bins", lambda d: d.histogram()),
     "mean_tensor": Feature("mean_tensor", "element-wise mean of the batches, to a file"),
 }

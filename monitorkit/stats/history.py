@@ -15,7 +15,7 @@ class History:
     """For each group, a ring of its last `window` finite readings and their exponential moving average."""
 
     def __init__(self, groups: int, window: int, device: torch.device) -> None:
-        self._window = window
+        self.window = window
         self.ring = torch.full((groups, window), math.nan, dtype=torch.float64, device=device)
         self.pushed = torch.zeros(groups, dtype=torch.int64, device=device)
         self.ema = torch.zeros(groups, dtype=torch.float64, device=device)
@@ -23,7 +23,7 @@ class History:
 
     def push(self, reading: Reading) -> None:
         enters = reading.known & reading.value.isfinite()
-        slot = (self.pushed % self._window)[:, None]
+        slot = (self.pushed % self.window)[:, None]
         self.ring = torch.where(enters[:, None], self.ring.scatter(1, slot, reading.value[:, None]), self.ring)
         self.pushed = self.pushed + enters
         self.ema, self.ema_weight = self._ema_with(reading)
@@ -31,7 +31,7 @@ class History:
     def _ema_with(self, reading: Reading) -> tuple[Tensor, Tensor]:
         """Dividing by the sum of the weights so far removes the bias of starting from zero."""
         enters = reading.known & reading.value.isfinite()
-        weight = torch.where(enters, self.ema_weight * (1 - 1 / self._window) + 1, self.ema_weight)
+        weight = torch.where(enters, self.ema_weight * (1 - 1 / self.window) + 1, self.ema_weight)
         return torch.where(enters, self.ema + (reading.value - self.ema) / weight, self.ema), weight
 
     def baseline(self, kind: str) -> tuple[Tensor | float, Tensor]:
@@ -43,7 +43,7 @@ class History:
         mean = (pivot + mean_offset)[:, 0]
         if kind != "zscore":
             return 0.0, mean
-        return mean, ((offsets - mean_offset).square().nansum(1) / (self.pushed.clamp(max=self._window) - 1)).sqrt()
+        return mean, ((offsets - mean_offset).square().nansum(1) / (self.pushed.clamp(max=self.window) - 1)).sqrt()
 
     def derive(self, kind: str, reading: Reading) -> Reading:
         """`avg`, `ratio`, `zscore` or `ema`, for a reading that has not been pushed yet."""
@@ -53,5 +53,30 @@ class History:
         centre, unit = self.baseline(kind)
         if kind == "avg":
             return Reading(unit, reading.known & (self.pushed > 0))
-        comparable = (self.pushed >= min(self._window, _ENOUGH)) & (unit.abs() > 0)
+        comparable = (self.pushed >= min(self.window, _ENOUGH)) & (unit.abs() > 0)
         return Reading((reading.value - centre) / unit, reading.known & comparable)
+
+    def adopt(self, other: "History", groups: Tensor) -> None:
+        """Replaces the past of the marked groups with another's."""
+        self.ring = torch.where(groups[:, None], other.ring, self.ring)
+        self.pushed = torch.where(groups, other.pushed, self.pushed)
+        self.ema = torch.where(groups, other.ema, self.ema)
+        self.ema_weight = torch.where(groups, other.ema_weight, self.ema_weight)
+
+    def clear(self, groups: Tensor) -> None:
+        self.ring = self.ring.masked_fill(groups[:, None], math.nan)
+        self.pushed, self.ema, self.ema_weight = (
+            x.masked_fill(groups, 0) for x in (self.pushed, self.ema, self.ema_weight)
+        )
+
+    def state(self) -> dict[str, Tensor]:
+        return {"ring": self.ring, "pushed": self.pushed, "ema": self.ema, "ema_weight": self.ema_weight}
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        ring, pushed = state["ring"], state["pushed"]
+        if (saved := ring.shape[1]) == self.window:
+            self.ring, self.pushed = ring, pushed
+        else:
+            for age in reversed(range(1, min(saved, self.window) + 1)):
+                self.push(Reading(ring.gather(1, ((pushed - age) % saved)[:, None])[:, 0], pushed >= age))
+        self.ema, self.ema_weight = state["ema"], state["ema_weight"]

@@ -80,6 +80,11 @@ def concat(summaries: Sequence[Summary]) -> Summary:
     }
 
 
+def reveals_nonfinite(field: str) -> bool:
+    """Whether any NaN or infinity among the elements makes this field non-finite."""
+    return field in ("absmax", "mean") or power_of(field) is not None
+
+
 def can_rescale(field: str) -> bool:
     """False for the fields that compare elements with fixed bounds."""
     return not field.startswith(("sketch", "underflow", "overflow"))

@@ -10,7 +10,7 @@ from torch import nn
 
 from monitorkit import ConfigError, MonitorOrchestrator
 from monitorkit.paths import CONF_DIR
-from tests.support.training import Net, Task, batches, fit, warnings_in
+from tests.support.training import Net, Task, batches, fit, warnings_in, with_scaler
 
 MONITORS = sorted(file.stem for file in (CONF_DIR / "monitors").glob("*.yaml"))
 PRESETS = sorted(file.stem for file in (CONF_DIR / "monitorkit").glob("*.yaml"))
@@ -30,8 +30,12 @@ def with_attention():
     return net
 
 
-def run(cfg):
-    return fit(instantiate(cfg.callbacks.monitorkit, on_error="raise"), Task(with_attention), batches(10))
+def run(cfg, **options):
+    return fit(instantiate(cfg.callbacks.monitorkit, on_error="raise"), Task(with_attention), batches(10), **options)
+
+
+def unexpected(caplog):
+    return [warning for warning in warnings_in(caplog) if "this run has only 10" not in warning]
 
 
 def saved_files():
@@ -44,15 +48,15 @@ def monitors_in(record):
 
 @pytest.mark.parametrize("name", MONITORS)
 def test_every_shipped_monitor_gives_values_and_no_warning(app, caplog, name):
-    assert monitors_in(run(app(f"+monitors=[{name}]"))) | saved_files() == {name}
-    assert not warnings_in(caplog)
+    assert monitors_in(run(app(f"+monitors=[{name}]"), plugins=with_scaler(init_scale=1.0))) | saved_files() == {name}
+    assert not unexpected(caplog)
 
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_every_preset_runs_all_its_monitors(app, caplog, name):
     cfg = app(f"+monitorkit={name}")
     assert monitors_in(run(cfg)) | saved_files() == set(cfg.monitors)
-    assert not warnings_in(caplog)
+    assert not unexpected(caplog)
 
 
 def test_lists_replace_add_and_drop(app):

@@ -1,0 +1,5 @@
+# @package _global_
+# Skips steps with non-finite or spiking gradients, and warns of spikes in the loss.
+defaults:
+  - base
+  - /monitors: [skip_nonfinite, skip_spikes, loss_spikes]

@@ -1,0 +1,145 @@
+"""A monitor's `when` and `then`: their parsed form, and the combinations that cannot work."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from monitorkit.config import values
+from monitorkit.config.expression import Expression, parse_expression
+from monitorkit.errors import Fault
+from monitorkit.hooks import HOOKS
+from monitorkit.stats.catalog import size_degree
+
+if TYPE_CHECKING:
+    from monitorkit.config.spec import MonitorSpec
+
+ACTIONS = {
+    "warn": "log a warning",
+    "alert": "also send a W&B alert",
+    "skip_step": "leave the weights and the optimizer's state as they are",
+    "clip": "scale the gradients down to the threshold",
+    "stop": "end the run cleanly",
+    "raise": "raise MonitorError",
+}
+BEFORE_THE_STEP = (
+    "on_before_optimizer_step",
+    "on_after_backward",
+    "on_before_backward",
+    "on_before_zero_grad",
+    "on_train_batch_start",
+)
+
+WHEN_FIELDS: dict[str, values.Parser[Any]] = {
+    "stat": parse_expression,
+    "above": values.number,
+    "below": values.number,
+    "group": values.regex,
+    "after": values.integer(0),
+    "patience": values.integer(1),
+    "max_consecutive": values.integer(1),
+    "hint": values.text,
+}
+
+
+@dataclass(frozen=True)
+class RuleSpec:
+    """
+    Attributes:
+        stat: The key of the stat that is tested.
+    """
+
+    stat: str
+    then: tuple[str, ...]
+    above: float | None = None
+    below: float | None = None
+    group: re.Pattern[str] | None = None
+    after: int = 0
+    patience: int = 1
+    max_consecutive: int = 10
+    hint: str | None = None
+
+    @property
+    def changes_step(self) -> bool:
+        return changes_step(self.then)
+
+    @property
+    def is_guard(self) -> bool:
+        """Whether training depends on the rule, which then may not fail quietly."""
+        return self.changes_step or "stop" in self.then or "raise" in self.then
+
+    def tested(self, groups: tuple[str, ...]) -> list[bool]:
+        if self.group is not None:
+            return [bool(self.group.search(name)) for name in groups]
+        return [name == "total" or "total" not in groups for name in groups]
+
+
+def changes_step(actions: tuple[str, ...]) -> bool:
+    return "skip_step" in actions or "clip" in actions
+
+
+def parse_rule(fields: dict[str, Any], path: str, faults: list[Fault]) -> RuleSpec | None:
+    """Takes `when` and `then` out of a monitor's fields. A tested stat that `stats` lacks is added to it."""
+    raw, then = fields.pop("when", None), fields.pop("then", None)
+    if raw is None:
+        if then is not None and not any(fault.path == f"{path}.when" for fault in faults):
+            faults.append(Fault(f"{path}.then", list(then), "needs a `when`, such as {stat: l2, above: 10}"))
+        return None
+    is_channels = fields.get("channel_dim") is not None
+    known_faults = len(faults)
+    parsers = WHEN_FIELDS | ({"stat": values.text} if is_channels else {})
+    when = values.parse_fields(raw, parsers, f"{path}.when", faults)
+    stats: tuple[Expression, ...] = fields["stats"]
+    stat = when.pop("stat", stats[0] if len(stats) == 1 and not is_channels else None)
+    if stat is None:
+        if len(faults) == known_faults and stats:
+            faults.append(Fault(f"{path}.when.stat", None, "say which stat the rule tests"))
+        return None
+    if isinstance(stat, Expression) and stat.key not in [other.key for other in stats]:
+        fields["stats"] = (*stats, stat)
+    return RuleSpec(getattr(stat, "key", stat), ("warn",) if then is None else then, **when)
+
+
+def mapping(value: Any) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError("expected fields, such as {stat: l2, above: 10}")
+    return value
+
+
+def check_rule(spec: MonitorSpec, rule: RuleSpec) -> Iterator[Fault]:
+    def fault(problem: str) -> Fault:
+        return Fault(spec.path("then"), list(rule.then), problem)
+
+    numbers = [key for key in spec.stat_keys if not key.endswith("histogram")]
+    if rule.stat not in numbers:
+        yield Fault(spec.path("when.stat"), rule.stat, f"a rule tests a number. This monitor has: {numbers}")
+        return
+    if rule.above is not None and rule.below is not None and rule.below > rule.above:
+        yield Fault(spec.path("when.below"), rule.below, f"lies over `above` ({rule.above:g}), so every value crosses")
+    if "stop" in rule.then and any(HOOKS[hook].stage in ("test", "predict") for hook in spec.hook):
+        yield fault("only a fit can be stopped; in other stages use `raise`")
+    if rule.changes_step:
+        hooks = BEFORE_THE_STEP[:2] if "clip" in rule.then else BEFORE_THE_STEP
+        for hook in spec.hook:
+            if hook not in hooks:
+                yield fault(f"at {hook} it is too late or too early for that. It works at: {', '.join(hooks)}.")
+        if spec.over != "step":
+            yield fault(f"acts on one step, but the monitor reports per {spec.over}")
+    if "clip" in rule.then and (problem := _why_not_clip(spec, rule)):
+        yield fault(problem)
+
+
+def _why_not_clip(spec: MonitorSpec, rule: RuleSpec) -> str | None:
+    if "skip_step" in rule.then:
+        return "choose between skip_step and clip; clip skips by itself on a non-finite reading"
+    if rule.above is None or rule.above <= 0 or rule.below is not None:
+        return "clip needs a positive `when.above`, and no `when.below`"
+    stat = spec.expression(rule.stat)
+    is_own_size = stat and len(stat.terms) == 1 and not stat.terms[0].source and size_degree(stat.terms[0].stat.name)
+    if spec.source != "grad" or spec.transform or not stat or not is_own_size or stat.history in ("avg", "ema"):
+        return "clip needs a size of the gradients, such as l2 or absmax, or its _ratio or _zscore"
+    if "total" not in spec.group_by or rule.group is not None:
+        return "clip tests the group `total`: put it in group_by, and leave out `when.group`"
+    return None

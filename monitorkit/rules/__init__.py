@@ -1,0 +1,1 @@
+"""Conditions, decided on the device, and the actions that follow from them."""
