@@ -2,6 +2,7 @@
 
 import torch
 from lightning.pytorch.loggers import WandbLogger
+from torchmetrics import MeanMetric
 
 from monitorkit import compat
 from tests.support.ops import OpLog
@@ -69,3 +70,36 @@ def test_compiled_code_sees_a_late_hook():
         model[0].register_forward_hook(lambda *args: seen.append(1))
         compiled(torch.ones(1))
     assert seen == [1]
+
+
+def test_foreach_updates():
+    tensors = [torch.zeros(2)]
+    compat.foreach_copy(tensors, [torch.ones(2)])
+    compat.foreach_scale(tensors, torch.tensor(3.0))
+    assert tensors[0].tolist() == [3, 3]
+
+
+def test_is_persistent():
+    norm = torch.nn.BatchNorm1d(1)
+    norm.register_buffer("cache", torch.ones(1), persistent=False)
+    assert (compat.is_persistent(norm, "running_mean"), compat.is_persistent(norm, "cache")) == (True, False)
+
+
+def test_takes_found_inf_and_overflow_flags():
+    task, scaler = Task(), torch.amp.GradScaler("cpu")
+    fused = torch.optim.Adam(task.parameters(), fused=True)
+    assert (compat.takes_found_inf(fused), compat.takes_found_inf(task.configure_optimizers())) == (True, False)
+    scaler.scale(task.loss(batches(1)[0]) * torch.inf).backward()
+    flags = compat.overflow_flags(scaler, fused)
+    scaler.step(fused)
+    scaler.update()
+    assert [flag.item() for flag in flags()] == [1]
+
+
+def test_watching_log_calls():
+    seen, metric = [], MeanMetric()
+    metric(3.0)
+    trainer = make_trainer(Spy("on_train_batch_end", lambda task: task.log("x", 2.0)))
+    with compat.watching_log_calls(trainer, lambda name, value: seen.append((name, compat.step_value(value)))):
+        trainer.fit(Task(), loader(batches(1)))
+    assert (seen, compat.step_value(metric)) == ([("x", 2)], 3)

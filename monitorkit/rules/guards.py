@@ -56,7 +56,8 @@ class Guards:
         }
 
     def _skip(self, optimizer: int) -> Tensor | None:
-        flags = [verdict.skip for verdict in self._binding(optimizer).values()]
+        # The scaler's own skips too: on the first step, one would leave fused SGD's momentum uninitialised.
+        flags = [verdict.spoiled for verdict in self._binding(optimizer).values()]
         return reduce(torch.logical_or, flags) if flags else None
 
     def clip(self, optimizer: int) -> None:

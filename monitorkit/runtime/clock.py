@@ -12,6 +12,7 @@ class Clock:
         fitting: The Trainer is in `fit`, so validation is logged at the training step.
         main_stage: The stage that the Trainer was called for.
         train_step: The loggers' step, latched when a batch starts since Lightning advances it mid-batch.
+        steps_done: The step at which a run that is saved now would go on.
     """
 
     def __init__(self, trainer: Trainer) -> None:
@@ -19,11 +20,14 @@ class Clock:
         self.fitting = trainer.state.fn == "fit"
         self.main_stage = "train" if self.fitting else next(stage for stage in STAGES if trainer.state.fn == stage)
         self.train_step = compat.logger_step(trainer)
+        self.steps_done = self.train_step
         self._eval_batch = -1
 
     def advance(self, hook: Hook) -> None:
         if hook.name in ("on_train_batch_start", "on_train_epoch_start", "on_train_start"):
-            self.train_step = compat.logger_step(self._trainer)
+            self.steps_done = self.train_step = compat.logger_step(self._trainer)
+        elif hook.name == "on_train_batch_end":
+            self.steps_done = self.train_step + self.is_read(hook)
         elif hook.stage != "train" and hook.opens_window:
             self._eval_batch += 1
         elif hook.stage != "train" and hook.name.endswith("epoch_start"):

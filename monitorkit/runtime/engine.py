@@ -41,7 +41,6 @@ class Engine:
             gatherer = Gatherer(plan.jobs, readers, messages, self._device)
             self._dispatcher = Dispatcher(plan, gatherer, self._guards, clock, self._outbox, messages, self._device)
         self._preludes: dict[str, Callable[..., None]] = {
-            "on_train_epoch_start": self._before_epoch,
             "on_train_batch_start": self._before_batch,
             "on_before_backward": self._before_backward,
             "on_after_backward": self._after_backward,
@@ -76,13 +75,10 @@ class Engine:
         with self._messages.guarding("Delivering results"):
             self._outbox.flush()
 
-    def _before_epoch(self) -> None:
-        # Resuming from an epoch's last batch, Lightning goes on to the next epoch without ending that one.
+    def _before_batch(self, *_: Any) -> None:
+        # Resuming from an epoch's last batch, Lightning may go on to the next epoch without ending that one.
         if self._restored_epoch not in (None, self._trainer.current_epoch):
             self._dispatcher.close_periods(lambda track: track.period == "epoch", self._clock.train_step - 1)
-        self._restored_epoch = None
-
-    def _before_batch(self, *_: Any) -> None:
         self._restored_epoch = None
         self._readers.loss_scale.on_train_batch_start()
 
@@ -120,6 +116,7 @@ class Engine:
         with plain_math(self._device):
             skipped = self._readers.loss_scale.skipped_steps()
             return {
+                "step": self._clock.steps_done,
                 "epoch": self._trainer.current_epoch,
                 "skipped_steps": 0 if skipped is None else int(skipped),
                 "tracks": state.save_tracks(self._dispatcher.tracks),

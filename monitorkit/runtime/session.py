@@ -101,10 +101,9 @@ class Session:
         self._cleanup.callback(self._engine.close)
 
     def _start_training(self, engine: Engine) -> None:
-        step = self._clock.train_step
-        if self.resumed is not None and step > 0:
+        if self.resumed is not None:
             engine.restore(self.resumed)
-            self._delivery.note_resume(Path(self.resumed["launch"]), step)
+            self._delivery.note_resume(Path(self.resumed["launch"]), self.resumed["step"])
         self.resumed = None
         steps = _steps_in_run(self._trainer)
         for spec in self._config.monitors:

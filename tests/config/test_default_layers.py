@@ -153,7 +153,6 @@ CASES = {
             *("model.embed_tokens", "model.rotary_emb", "model.norm"),
             *each(LLAMA, "input_layernorm", "post_attention_layernorm", "mlp.act_fn"),
         ],
-        two_inputs=["model.rotary_emb"],
     ),
     "bert": Case(
         lambda: hugging_face("BertForSequenceClassification", intermediate_size=32),
