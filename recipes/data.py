@@ -1,7 +1,10 @@
 """Any file as bytes, cut into windows for next-byte prediction."""
 
+import math
+import random
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import lightning as L
 import torch
@@ -48,6 +51,30 @@ class ByteText(L.LightningDataModule):
 
     def val_dataloader(self) -> DataLoader[Tensor]:
         return DataLoader(self.val_set, self.batch_size)
+
+
+class CorruptText(ByteText):
+    """Gives each training batch a loss weight. It is 1 but in a `corrupt` share of the steps after `clean_steps`.
+
+    No token can make a NaN, so the damage is in the weight: NaN or `spike`, with equal chances.
+    """
+
+    def __init__(self, corrupt: float, spike: float, clean_steps: int, **text: Any) -> None:
+        super().__init__(**text)
+        if not 0 <= corrupt <= 1:
+            raise ValueError(f"data.corrupt = {corrupt}: expected a share from 0 to 1")
+        self.corrupt = corrupt
+        self.spike = spike
+        self.clean_steps = clean_steps
+
+    def on_after_batch_transfer(self, batch: Tensor, dataloader_idx: int) -> Tensor | tuple[Tensor, float]:
+        if self.trainer is None or not self.trainer.training:
+            return batch
+        step = self.trainer.global_step
+        # Seeded by the step alone, so that clean and corrupt runs see the same text, and a resume the same damage.
+        dice = random.Random(f"{self.seed} {step}")
+        is_corrupt = step >= self.clean_steps and dice.random() < self.corrupt
+        return batch, dice.choice([math.nan, self.spike]) if is_corrupt else 1.0
 
 
 def _read(path: str | None) -> bytes:

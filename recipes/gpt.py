@@ -90,8 +90,9 @@ class GPT(L.LightningModule):
     def loss(self, tokens: Tensor) -> Tensor:
         return F.cross_entropy(self(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
 
-    def training_step(self, tokens: Tensor) -> Tensor:
-        loss = self.loss(tokens)
+    def training_step(self, batch: Tensor | tuple[Tensor, float]) -> Tensor:
+        tokens, weight = (batch, 1.0) if isinstance(batch, Tensor) else batch
+        loss = weight * self.loss(tokens)
         self.log("train/loss", loss, prog_bar=True)
         return loss
 
