@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.measure import DEVICE
 
-SUITES = ("weights", "activations")
+SUITES = ("weights", "activations", "guards")
 
 
 def main() -> None:
