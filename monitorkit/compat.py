@@ -70,6 +70,23 @@ def watching_log_calls(trainer: Trainer, listener: Callable[[str, Any], None]) -
                 vars(results)["log"] = log
 
 
+@contextmanager
+def watching_fetches(trainer: Trainer, listener: Callable[[], None]) -> Iterator[None]:
+    """Calls the listener just before each training batch is fetched."""
+    loop = trainer.fit_loop.epoch_loop
+    announce = loop._on_before_fetch
+
+    def before_fetch() -> None:
+        listener()
+        announce()
+
+    vars(loop)["_on_before_fetch"] = before_fetch
+    try:
+        yield
+    finally:
+        vars(loop).pop("_on_before_fetch", None)
+
+
 def step_value(logged: Any) -> Any:
     """The value for the current batch of a tensor or a TorchMetrics object."""
     return getattr(logged, "_forward_cache", logged)

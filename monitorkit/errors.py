@@ -29,6 +29,17 @@ class MonitorError(RuntimeError):
     """A monitor ended the run."""
 
 
+class FailedAssertion(MonitorError, AssertionError):
+    """An assertion in a user's function, which ends the run whatever `on_error` says."""
+
+    is_placed = False
+
+    def placed(self, who: str) -> "FailedAssertion":
+        error = FailedAssertion(f"{who} failed: {self}")
+        error.is_placed = True
+        return error
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

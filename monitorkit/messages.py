@@ -4,7 +4,7 @@ import logging
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 
-from monitorkit.errors import MonitorError
+from monitorkit.errors import FailedAssertion, MonitorError
 from monitorkit.plan.job import Job
 
 log = logging.getLogger("monitorkit")
@@ -25,6 +25,8 @@ class Messages:
 
     def failed(self, who: str, error: Exception, *, fatal: bool = False) -> None:
         """Reports an observer's failure: a warning the first time, or an error under `on_error: raise`."""
+        if type(error) is FailedAssertion and not error.is_placed:
+            raise error.placed(who) from error.__cause__
         if isinstance(error, MonitorError):
             raise error
         text = f"{who} failed: {type(error).__name__}: {error}"

@@ -96,7 +96,7 @@ def main(cfg: DictConfig) -> None:
     warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning's own use of a name that torch deprecates
     try:
         train(cfg)
-    except monitorkit.ConfigError as error:
+    except (monitorkit.ConfigError, monitorkit.MonitorError) as error:
         sys.exit(str(error))
     except InstantiationException as error:
         if not isinstance(error.__cause__, ValueError):

@@ -103,3 +103,10 @@ def test_watching_log_calls():
     with compat.watching_log_calls(trainer, lambda name, value: seen.append((name, compat.step_value(value)))):
         trainer.fit(Task(), loader(batches(1)))
     assert (seen, compat.step_value(metric)) == ([("x", 2)], 3)
+
+
+def test_watching_fetches():
+    trainer, fetches = make_trainer(), []
+    with compat.watching_fetches(trainer, lambda: fetches.append(trainer.global_step)):
+        trainer.fit(Task(), loader(batches(3)))
+    assert fetches == [0, 1, 2]

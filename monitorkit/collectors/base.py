@@ -73,7 +73,7 @@ class Collector(ABC):
         if factor is not None:
             tensor = _widened(tensor) * factor.to(tensor.device)
         if (transform := self.probe.transform) is not None:
-            tensor = _TRANSFORMS[transform](tensor)
+            tensor = (_TRANSFORMS[transform] if isinstance(transform, str) else transform)(tensor)
         if tensor.numel():
             self.add(layer, *(_aligned(tensor, mask) if mask is not None else (tensor, None)))
 

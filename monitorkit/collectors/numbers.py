@@ -1,6 +1,8 @@
 """The collector of facts that describe the whole run, such as the loss."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +13,7 @@ from monitorkit.plan.job import Read
 from monitorkit.sources.base import Number, Reader
 from monitorkit.stats.summary import Summary, combine
 
-ByFact = dict[str, Summary]
+ByFact = dict[str, Any]  # a summary, or a function that gives one
 
 
 class Numbers(Collector):
@@ -22,22 +24,24 @@ class Numbers(Collector):
         self._found: dict[Read, ByFact] = {}
 
     def fetch(self, reader: Reader, hook: str, on_failure: OnFailure) -> None:
+        numbers = reader.numbers({fact for read in self.groups for fact in read.fields}, self.probe, hook)
         for read in self.groups:
-            numbers = reader.numbers(read, hook)
-            self._found[read] = {
-                fact: {
-                    field: value.expand(len(read.groups)) for field, value in self._summary(numbers.get(fact)).items()
-                }
-                for fact in read.fields
-                if fact != "count"
-            }
+            summary = partial(self._summary, len(read.groups))
+            found = {fact: numbers.get(fact) for fact in read.fields if fact != "count"}
+            self._found[read] = {fact: partial(summary, x) if callable(x) else summary(x) for fact, x in found.items()}
 
-    def _summary(self, number: Number | None) -> Summary:
+    def _summary(self, groups: int, number: Number | None) -> Summary:
+        number = number() if callable(number) else number
         if isinstance(number, Tensor):
-            mean = move(number.detach(), self.device).double().reshape(1)
+            mean = move(number.detach(), self.device).double().reshape(1).expand(groups)
             return {"count": torch.ones_like(mean), "mean": mean}
-        count, mean = upload([[number is not None], [number or 0.0]], self.device)
+        count, mean = upload([[number is not None] * groups, [number or 0.0] * groups], self.device)
         return {"count": count, "mean": mean}
+
+    @staticmethod
+    def resolved(found: ByFact) -> ByFact:
+        """With the numbers that the source gave as functions worked out."""
+        return {fact: summary() if callable(summary) else summary for fact, summary in found.items()}
 
     def take(self) -> dict[Read, ByFact]:
         found, self._found = self._found, {}

@@ -4,7 +4,10 @@ import torch
 
 from monitorkit.collectors.base import Collector
 from monitorkit.collectors.channels import Channels
+from monitorkit.collectors.checksums import Checksums
 from monitorkit.collectors.features import Features
+from monitorkit.collectors.functions import Functions
+from monitorkit.collectors.labels import Labels
 from monitorkit.collectors.numbers import Numbers
 from monitorkit.collectors.summaries import Summaries
 from monitorkit.collectors.values import ExactValues
@@ -15,6 +18,9 @@ KINDS: dict[str, type[Collector]] = {
     "values": ExactValues,
     "channels": Channels,
     "numbers": Numbers,
+    "labels": Labels,
+    "checksums": Checksums,
+    "function": Functions,
     "features": Features,
 }
 

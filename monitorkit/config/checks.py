@@ -8,7 +8,7 @@ from monitorkit.config.spec import MonitorSpec
 from monitorkit.errors import Fault, suggest
 from monitorkit.hooks import HOOKS
 from monitorkit.sources.catalog import ROLES, SOURCES
-from monitorkit.stats.catalog import DistributionStat, Fact, Feature, Stat
+from monitorkit.stats.catalog import DistributionStat, Fact, Feature, Finding, Label, Stat
 
 
 def check_monitor(spec: MonitorSpec) -> Iterator[Fault]:
@@ -20,10 +20,16 @@ def check_monitor(spec: MonitorSpec) -> Iterator[Fault]:
 
 
 def _check_sources(spec: MonitorSpec) -> Iterator[Fault]:
-    others = [term.source for stat in spec.stats for term in stat.terms if term.source]
+    others = [term.source for stat in spec.measured for term in stat.terms if term.source]
     for source in (SOURCES[name] for name in dict.fromkeys([spec.source, *others])):
         for hook in spec.hook:
-            if hook in source.hooks:
+            # In a table, gradients that do not exist yet are blank.
+            is_blank = (
+                source.name == "grad"
+                and "table" in spec.to
+                and not any(isinstance(x.stat, Finding) for x in spec.stats)
+            )
+            if hook in source.hooks or is_blank:
                 continue
             if spec.stage and SOURCES[spec.source].layers == "module":
                 yield Fault(spec.path("stage"), HOOKS[hook].stage, f"{source.name} exists only in stage train")
@@ -64,6 +70,17 @@ def _problem_with(stat: Expression, spec: MonitorSpec) -> str | None:
     for term in stat.terms:
         if problem := _problem_with_term(term, spec):
             return problem
+    if kinds & {Label, Finding}:
+        if is_derived or spec.reduce != "pool":
+            return "this is text, not a number: it has no quotient, history or mean"
+        if spec.to == ("charts",):
+            return "text cannot be charted; add `to: table`"
+        if Finding in kinds and SOURCES[spec.source].layers != "parameter":
+            return "findings are about parameters; use `source: param`"
+    if any(term.stat.name == "moved" for term in stat.terms) and (
+        spec.over == "step" or spec.reduce != "pool" or spec.kind != "numbers"
+    ):
+        return "compares the pooled readings of an epoch or a run; add `over: run`"
     if spec.kind == "features":
         if kinds != {Feature} or is_derived or is_foreign or spec.channel_dim is not None or spec.reduce != "pool":
             return "whole tensors need a monitor of their own, without other stats, channel_dim or reduce"

@@ -1,8 +1,10 @@
-"""The grammar of an entry in `stats`: `[source.]stat` or a quotient of two, then perhaps a history suffix."""
+"""The grammar of an entry in `stats`: `[source.]stat`, a quotient of two, or a user's function; then a history."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+from monitorkit.config.functions import UserFunction, UserStat
 from monitorkit.errors import suggest
 from monitorkit.sources.catalog import SOURCES
 from monitorkit.stats.catalog import HISTORIES, NAMED, BaseStat, find_stat
@@ -27,7 +29,16 @@ class Expression:
     history: str | None = None
 
     def __str__(self) -> str:
+        module = f"{str(self.stat.function).partition(':')[0]}:" if isinstance(self.stat, UserStat) else ""
+        return module + self._name
+
+    @property
+    def _name(self) -> str:
         return "/".join(map(str, self.terms)) + (f"_{self.history}" if self.history else "")
+
+    @property
+    def stat(self) -> BaseStat:
+        return self.terms[0].stat
 
     @cached_property
     def plain(self) -> "Expression":
@@ -36,19 +47,50 @@ class Expression:
 
     @cached_property
     def key(self) -> str:
-        return str(self).replace("/", "_over_")
+        return self._name.replace("/", "_over_")
 
 
-def parse_expression(text: object) -> Expression:
-    if not isinstance(text, str):
-        raise ValueError(f"expected the name of a stat. {suggest(text, NAMED)}")
-    name, _, history = text.strip().lower().rpartition("_")
-    if history not in HISTORIES:
-        name, history = text.lower(), ""
-    parts = name.replace("_over_", "/").split("/")
+def parse_expression(entry: object, siblings: Iterable[object] = ()) -> Expression:
+    """
+    Args:
+        siblings: The monitor's stats as written. The functions among them can be referred to by their bare names.
+    """
+    if callable(entry):
+        return Expression((Term(UserStat.of(UserFunction(entry))),))
+    if not isinstance(entry, str):
+        raise ValueError(f"expected the name of a stat. {suggest(entry, NAMED)}")
+    text = entry.strip()
+    name, _, history = text.rpartition("_")
+    spellings = [(text, None), *([(name, history.lower())] if history.lower() in HISTORIES else [])]
+    if "." in text.rpartition(":")[2]:
+        spellings.reverse()  # an entry of a function's mapping cannot be looked up, so any name would pass for one
+    errors = []
+    for name, suffix in spellings:
+        try:
+            return Expression(_parse_terms(name, siblings), suffix)
+        except ValueError as error:
+            errors.append(error)
+    raise min(errors, key=lambda error: text in str(error))
+
+
+def _parse_terms(text: str, siblings: Iterable[object]) -> tuple[Term, ...]:
+    if ":" in text:
+        module, _, name = text.partition(":")
+        name, _, entry = name.partition(".")
+        return (Term(UserStat.of(UserFunction.named(f"{module}:{name}"), entry or None)),)
+    parts = text.lower().replace("_over_", "/").split("/")
     if len(parts) > 2:
         raise ValueError("a quotient has two parts, such as rms/param.rms")
-    return Expression(tuple(_parse_term(part.strip()) for part in parts), history or None)
+    try:
+        return tuple(_parse_term(part.strip()) for part in parts)
+    except ValueError:
+        name, _, entry = text.partition(".")
+        for sibling in siblings:
+            if callable(sibling) or ":" in str(sibling):
+                stat = parse_expression(sibling).stat
+                if isinstance(stat, UserStat) and stat.function.name == name:
+                    return (Term(UserStat.of(stat.function, entry or None)),)
+        raise
 
 
 def _parse_term(text: str) -> Term:
@@ -56,7 +98,7 @@ def _parse_term(text: str) -> Term:
         return Term(stat)
     source, dot, name = text.partition(".")
     if not dot or name[:1].isdigit():
-        raise ValueError(f"unknown stat '{text}'. {suggest(text, NAMED)}")
+        raise ValueError(f"unknown stat '{text}'. {suggest(text, NAMED, 60)}")
     if source not in SOURCES:
         raise ValueError(f"unknown source '{source}'. {suggest(source, SOURCES)}")
     return Term(_parse_term(name).stat, source)

@@ -8,7 +8,8 @@ from typing import Any
 
 from monitorkit.config import values
 from monitorkit.config.checks import check_monitor
-from monitorkit.config.expression import parse_expression
+from monitorkit.config.expression import Expression, parse_expression
+from monitorkit.config.functions import UserFunction, UserStat
 from monitorkit.config.rule import ACTIONS, mapping, parse_rule
 from monitorkit.config.spec import KEYED_LISTS, Config, MonitorSpec, Options
 from monitorkit.config.values import Parser, choice, integer, several
@@ -44,15 +45,35 @@ def _channel_dim(value: Any) -> int | str:
         raise ValueError("expected an axis, such as 1 or -1, or auto") from None
 
 
+def _stats(value: Any) -> tuple[Expression, ...]:
+    siblings = list(value) if values.is_list(value) else []
+    stats = several(lambda entry: parse_expression(entry, siblings), required=True)(value)
+    functions = {UserFunction(x) for x in siblings if callable(x)}
+    functions |= {stat.stat.function for stat in stats if isinstance(stat.stat, UserStat)}
+    names = [function.name for function in functions]
+    names += [stat.key for stat in stats if not isinstance(stat.stat, UserStat)]
+    if clash := next((name for name in names if names.count(name) > 1), None):
+        raise ValueError(f"two stats would both be logged as {clash}; rename a function")
+    return stats
+
+
+def _transform(value: Any) -> str | UserFunction:
+    if callable(value):
+        return UserFunction(value)
+    if ":" in str(value):
+        return UserFunction.named(str(value))
+    return choice("transform", ("abs", "square", "logsumexp"))(value)
+
+
 def _stage(value: Any) -> str:
     return choice("stage", STAGES)({"val": "validate", "validation": "validate"}.get(str(value).lower(), value))
 
 
 MONITOR_FIELDS: dict[str, Parser[Any]] = {
     "source": choice("source", SOURCES),
-    "stats": several(parse_expression, required=True),
+    "stats": _stats,
     "select": several(values.text, required=True),
-    "transform": choice("transform", ("abs", "square", "logsumexp")),
+    "transform": _transform,
     "channel_dim": _channel_dim,
     "mask": values.text,
     "exact": values.boolean,
@@ -73,7 +94,8 @@ MONITOR_FIELDS: dict[str, Parser[Any]] = {
     "window": integer(1),
     "when": mapping,
     "then": several(choice("action", ACTIONS)),
-    "to": several(choice("destination", ("charts", "file")), required=True),
+    "to": several(choice("destination", ("charts", "table", "file")), required=True),
+    "on_change": values.boolean,
 }
 
 _OPTIONS: dict[str, Parser[Any]] = {
@@ -128,7 +150,7 @@ def _parse_monitor(name: str, raw: object, options: Options, faults: list[Fault]
 
     fields["listed"] = frozenset(key for key in KEYED_LISTS if key in fields and values.is_list(raw[key]))
     fields.setdefault("stats", ())
-    rule = fields["rule"] = parse_rule(fields, path, faults)
+    rule = fields["rule"] = parse_rule(fields, raw["stats"] if fields["stats"] else (), path, faults)
     source = SOURCES[fields["source"]]
     # A guard has to read before the step.
     train_hook = "on_before_optimizer_step" if rule and rule.changes_step else source.hooks[0]
@@ -147,7 +169,7 @@ def _parse_monitor(name: str, raw: object, options: Options, faults: list[Fault]
     every = fields.setdefault("every", 1 if looks_always else options.every)
     fields.setdefault("log_every", every)
     spec = MonitorSpec(name=name, **fields)
-    if spec.kind != "numbers" and "group_by" not in fields:
+    if "group_by" not in fields and source.layers != "whole" and (spec.kind != "numbers" or "table" in spec.to):
         spec = replace(spec, group_by=("tensor",))
     # A default that stands in for a bad field must not cause faults of its own.
     faults.extend([fault for fault in check_monitor(spec) if fault.path not in faulty])
@@ -158,6 +180,6 @@ def _misspelt(name: str) -> str:
     """`++monitors.typo.every=1` makes a new, incomplete monitor where the user meant to tune a shipped one."""
     shipped = sorted(file.stem for file in (CONF_DIR / "monitors").glob("*.yaml"))
     if name in shipped:
-        return f" To use the shipped monitor, add +monitors=[{name}]."
+        return f" To use the shipped monitor, add +monitors=[{name}]; to drop what is left of it, set monitors.{name}=null."
     near = suggest(name, shipped)
     return f" {near}" if near.startswith("Did") else ""

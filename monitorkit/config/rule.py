@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from monitorkit.config import values
 from monitorkit.config.expression import Expression, parse_expression
 from monitorkit.errors import Fault
 from monitorkit.hooks import HOOKS
-from monitorkit.stats.catalog import size_degree
+from monitorkit.stats.catalog import Finding, Label, Stat, size_degree
 
 if TYPE_CHECKING:
     from monitorkit.config.spec import MonitorSpec
@@ -80,7 +81,7 @@ def changes_step(actions: tuple[str, ...]) -> bool:
     return "skip_step" in actions or "clip" in actions
 
 
-def parse_rule(fields: dict[str, Any], path: str, faults: list[Fault]) -> RuleSpec | None:
+def parse_rule(fields: dict[str, Any], written_stats: Any, path: str, faults: list[Fault]) -> RuleSpec | None:
     """Takes `when` and `then` out of a monitor's fields. A tested stat that `stats` lacks is added to it."""
     raw, then = fields.pop("when", None), fields.pop("then", None)
     if raw is None:
@@ -89,7 +90,8 @@ def parse_rule(fields: dict[str, Any], path: str, faults: list[Fault]) -> RuleSp
         return None
     is_channels = fields.get("channel_dim") is not None
     known_faults = len(faults)
-    parsers = WHEN_FIELDS | ({"stat": values.text} if is_channels else {})
+    siblings = list(written_stats) if values.is_list(written_stats) else [written_stats]
+    parsers = WHEN_FIELDS | {"stat": values.text if is_channels else partial(parse_expression, siblings=siblings)}
     when = values.parse_fields(raw, parsers, f"{path}.when", faults)
     stats: tuple[Expression, ...] = fields["stats"]
     stat = when.pop("stat", stats[0] if len(stats) == 1 and not is_channels else None)
@@ -112,7 +114,7 @@ def check_rule(spec: MonitorSpec, rule: RuleSpec) -> Iterator[Fault]:
     def fault(problem: str) -> Fault:
         return Fault(spec.path("then"), list(rule.then), problem)
 
-    numbers = [key for key in spec.stat_keys if not key.endswith("histogram")]
+    numbers = [key for key in spec.stat_keys if not key.endswith("histogram") and not _is_text(spec.expression(key))]
     if rule.stat not in numbers:
         yield Fault(spec.path("when.stat"), rule.stat, f"a rule tests a number. This monitor has: {numbers}")
         return
@@ -124,11 +126,15 @@ def check_rule(spec: MonitorSpec, rule: RuleSpec) -> Iterator[Fault]:
         hooks = BEFORE_THE_STEP[:2] if "clip" in rule.then else BEFORE_THE_STEP
         for hook in spec.hook:
             if hook not in hooks:
-                yield fault(f"at {hook} it is too late or too early for that. It works at: {', '.join(hooks)}.")
+                yield fault(f"at {hook} there is no coming step to act on. It works at: {', '.join(hooks)}.")
         if spec.over != "step":
             yield fault(f"acts on one step, but the monitor reports per {spec.over}")
     if "clip" in rule.then and (problem := _why_not_clip(spec, rule)):
         yield fault(problem)
+
+
+def _is_text(stat: Expression | None) -> bool:
+    return stat is not None and isinstance(stat.stat, Label | Finding)
 
 
 def _why_not_clip(spec: MonitorSpec, rule: RuleSpec) -> str | None:
@@ -137,7 +143,13 @@ def _why_not_clip(spec: MonitorSpec, rule: RuleSpec) -> str | None:
     if rule.above is None or rule.above <= 0 or rule.below is not None:
         return "clip needs a positive `when.above`, and no `when.below`"
     stat = spec.expression(rule.stat)
-    is_own_size = stat and len(stat.terms) == 1 and not stat.terms[0].source and size_degree(stat.terms[0].stat.name)
+    is_own_size = (
+        stat
+        and len(stat.terms) == 1
+        and not stat.terms[0].source
+        and isinstance(stat.stat, Stat)
+        and size_degree(stat.stat.name)
+    )
     if spec.source != "grad" or spec.transform or not stat or not is_own_size or stat.history in ("avg", "ema"):
         return "clip needs a size of the gradients, such as l2 or absmax, or its _ratio or _zscore"
     if "total" not in spec.group_by or rule.group is not None:

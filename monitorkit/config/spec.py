@@ -2,14 +2,16 @@
 
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from pathlib import Path
 
-from monitorkit.config.expression import Expression
+from monitorkit.config.expression import Expression, parse_expression
+from monitorkit.config.functions import UserFunction
 from monitorkit.config.rule import RuleSpec
 from monitorkit.errors import Fault
 from monitorkit.hooks import Hook
-from monitorkit.stats.catalog import Feature, digest_keys
+from monitorkit.stats.catalog import Feature, Finding, digest_keys
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class MonitorSpec:
     log_every: int
     epoch_every: int
     select: tuple[str | None, ...] = (None,)
-    transform: str | None = None
+    transform: str | UserFunction | None = None
     channel_dim: int | str | None = None
     mask: str | None = None
     exact: bool = False
@@ -46,20 +48,27 @@ class MonitorSpec:
     reduce: str = "pool"
     window: int = 100
     to: tuple[str, ...] = ("charts",)
+    on_change: bool = False
     rule: RuleSpec | None = None
     listed: frozenset[str] = frozenset()
 
-    @property
+    @cached_property
     def kind(self) -> str:
         """What the stats are: `numbers`, per-channel vectors (`channels`) or whole tensors (`features`)."""
         if any(isinstance(term.stat, Feature) for stat in self.stats for term in stat.terms):
             return "features"
         return "numbers" if self.channel_dim is None else "channels"
 
-    @property
+    @cached_property
+    def measured(self) -> tuple[Expression, ...]:
+        """The stats, and those that their findings are made from."""
+        inputs = (name for stat in self.stats if isinstance(stat.stat, Finding) for name in stat.stat.inputs)
+        return (*self.stats, *map(parse_expression, inputs))
+
+    @cached_property
     def plain_stats(self) -> dict[str, Expression]:
         """What has to be measured: the stats without their histories, by key."""
-        return {stat.plain.key: stat.plain for stat in self.stats}
+        return {stat.plain.key: stat.plain for stat in self.measured}
 
     @property
     def stat_keys(self) -> list[str]:
@@ -96,16 +105,13 @@ class MonitorSpec:
 
     def resolved(self) -> dict[str, object]:
         """The fields as plain data that reads back as the same monitor."""
-        fields = {
-            key: _plain(value)
-            for key, value in vars(self).items()
-            if key not in ("name", "listed", "epoch_every", "rule")
-        }
-        fields |= {key: next(iter(getattr(self, key)), None) for key in KEYED_LISTS if key not in self.listed}
+        internal = ("name", "listed", "epoch_every", "rule")
+        plain = {x.name: _plain(getattr(self, x.name)) for x in fields(self) if x.name not in internal}
+        plain |= {key: next(iter(getattr(self, key)), None) for key in KEYED_LISTS if key not in self.listed}
         if self.rule is not None:
             when = {key: _plain(value) for key, value in vars(self.rule).items()}
-            fields |= {"then": when.pop("then"), "when": when}
-        return fields | ({"hook": None} if self.stage else {})
+            plain |= {"then": when.pop("then"), "when": when}
+        return plain | ({"hook": None} if self.stage else {})
 
 
 KEYED_LISTS = ("hook", "select", "stage")
@@ -116,7 +122,7 @@ def _plain(value: object) -> object:
         return [_plain(item) for item in value]
     if isinstance(value, re.Pattern):
         return value.pattern
-    return str(value) if isinstance(value, Expression) else value
+    return str(value) if isinstance(value, Expression | UserFunction) else value
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from monitorkit.devices import move, upload
+from monitorkit.devices import home_of, move, upload
 from monitorkit.kernels import batched, cpu
 from monitorkit.kernels.blocks import FLOATS, flat_view, stored_values
 from monitorkit.stats.segments import Segments
@@ -36,7 +36,8 @@ def summarize(tensors: Sequence[Tensor | None], fields: Collection[str], device:
             if zeros:
                 implicit_zeros[i] = zeros
         if tensor.numel():
-            batches[_route(tensor, norms_suffice), tensor.device, tensor.dtype][i] = tensor
+            route = _count_only if len(fields) == 1 else _route(tensor, norms_suffice)
+            batches[route, tensor.device, tensor.dtype][i] = tensor
 
     parts: list[Summary] = []
     runs: list[tuple[int, int]] = []
@@ -54,6 +55,10 @@ def summarize(tensors: Sequence[Tensor | None], fields: Collection[str], device:
     if len(tensors) == 1:
         return collapse(concat(parts))
     return by_owner(tuple(runs), len(tensors), device).pool(concat(parts), fields)
+
+
+def _count_only(tensors: Sequence[Tensor], fields: Collection[str]) -> tuple[Summary, list[int]]:
+    return {"count": upload([tensor.numel() for tensor in tensors], home_of(tensors[0].device))}, [1] * len(tensors)
 
 
 def _route(tensor: Tensor, norms_suffice: bool) -> Route:

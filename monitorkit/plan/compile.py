@@ -4,25 +4,22 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
-from itertools import product
 
-from torch import nn
-
-from monitorkit.config.spec import KEYED_LISTS, MonitorSpec
+from monitorkit.config.functions import UserStat
+from monitorkit.config.spec import MonitorSpec
 from monitorkit.errors import Fault, abridge, suggest
 from monitorkit.hooks import HOOKS
-from monitorkit.plan.groups import TOTAL, group
-from monitorkit.plan.job import BLAME, Job, Plan, Probe, Read, collector_kind
+from monitorkit.plan.expand import jobs_for
+from monitorkit.plan.groups import group
+from monitorkit.plan.job import Plan
 from monitorkit.plan.layers import Inventory, Layer, select
 from monitorkit.plan.roles import type_names
-from monitorkit.sources.catalog import ROLES, SCALED_SOURCES, SOURCES
-from monitorkit.stats.catalog import Stat, size_degree
-from monitorkit.stats.summary import reveals_nonfinite
+from monitorkit.sources.catalog import ROLES, SOURCES
 
 
 def compile_plan(specs: Sequence[MonitorSpec], inventory: Inventory, optimizers: int, faults: list[Fault]) -> Plan:
     plan = Plan()
-    for spec in specs:
+    for spec in (part for whole in specs for part in _parts(whole)):
         layers = inventory.of_kind(SOURCES[spec.source].layers)
         groups, clashes = group(list(select(layers, spec)), spec.group_by)
         misses = list(_idle_patterns(spec, layers)) or ([] if groups else [_why_nothing_matched(spec, layers)])
@@ -39,90 +36,25 @@ def compile_plan(specs: Sequence[MonitorSpec], inventory: Inventory, optimizers:
             faults.append(Fault(spec.path("when.group"), spec.rule.group.pattern, problem))
         if spec.changes_step:
             plan.buffers = inventory.buffer
-        plan.jobs += _jobs(spec, groups, inventory, optimizers)
+            if spec.every > 1:
+                plan.notes.append(f"{spec.name} looks at one step in {spec.every}; the others go unguarded")
+        plan.jobs += jobs_for(spec, groups, inventory, optimizers)
     order = list(HOOKS)
     plan.jobs.sort(key=lambda job: order.index(job.hook.name))
     return plan
 
 
-def _jobs(spec: MonitorSpec, groups: dict[str, list[Layer]], inventory: Inventory, optimizers: int) -> Iterator[Job]:
-    needs = _needs(spec)
-    members = {}
-    for source, _ in needs:
-        layers = SOURCES[source].layers
-        if layers == SOURCES[spec.source].layers:
-            theirs = groups
-        elif layers == "whole":
-            theirs = dict.fromkeys(groups, inventory.whole)
-        else:
-            theirs = _across_kinds(spec, groups, inventory.of_kind(layers))
-        members[source] = tuple(tuple(theirs.get(name, ())) for name in groups)
-    blame_fields = _blame_fields(spec, tuple(groups))
-
-    for hook, choice in product((HOOKS[name] for name in spec.hook), spec.select):
-        indices: Sequence[int | None] = [None]
-        if hook.per_optimizer:
-            # No optimizer owns a buffer, so buffers are read once, with the first.
-            indices = range(max(optimizers, 1) if SOURCES[spec.source].layers == "parameter" else 1)
-        entries = {"hook": hook.name, "select": choice, "stage": hook.stage}
-        label = spec.name + "".join(f".{entries[field]}" for field in KEYED_LISTS if field in spec.listed)
-        for index in indices:
-            reads = {}
-            for (source, kind), fields in needs.items():
-                probe = Probe(source, kind, index, mask=spec.mask if SOURCES[source].layers == "module" else None)
-                if source == spec.source:
-                    probe = replace(probe, select=choice, transform=spec.transform, channel_dim=spec.channel_dim)
-                if kind == "features":
-                    probe = replace(probe, private_to=(label, hook.name))
-                trainable = spec.trainable if SOURCES[source].layers == "parameter" else None
-                reads[f"{source}:{kind}"] = Read(probe, tuple(sorted(fields)), members[source], trainable)
-            if blame_fields:
-                own = reads[f"{spec.source}:summary"]
-                reads[BLAME] = replace(own, fields=blame_fields, groups=tuple((layer,) for layer in groups[TOTAL]))
-            yield Job(spec.at(hook), label + (f".opt{index}" if index else ""), hook, index, tuple(groups), reads)
-
-
-def _needs(spec: MonitorSpec) -> dict[tuple[str, str], set[str]]:
-    """The fields to collect, by source and kind of collector."""
-    needs: dict[tuple[str, str], set[str]] = {}
-    for term in (term for stat in spec.stats for term in stat.terms):
-        fields = needs.setdefault((term.source or spec.source, collector_kind(spec, term)), {"count"})
-        fields.update(getattr(term.stat, "needs", [term.stat.name]))
-        if spec.kind == "channels":
-            fields.add("absmax")  # tells which channels are dead
-    if all(source != spec.source for source, _ in needs):
-        needs[spec.source, "numbers" if SOURCES[spec.source].layers == "whole" else "summary"] = {"count"}
-    if spec.rule and spec.source in SCALED_SOURCES and spec.kind == "numbers":
-        fields = needs.setdefault((spec.source, "summary"), {"count"})
-        if not any(map(reveals_nonfinite, fields)):
-            fields.add("absmax")  # tells a GradScaler's overflow
-    return needs
-
-
-def _blame_fields(spec: MonitorSpec, groups: tuple[str, ...]) -> tuple[str, ...]:
-    """The fields that rank layers for a rule on a total size or count of non-finite values, where largest is worst."""
-    stat = spec.expression(spec.rule.stat) if spec.rule else None
-    if not spec.rule or not stat or TOTAL not in groups or spec.rule.below is not None or spec.reduce != "pool":
-        return ()
-    term = stat.terms[0]
-    if len(stat.terms) > 1 or term.source or not isinstance(term.stat, Stat) or spec.kind != "numbers":
-        return ()
-    ranks = size_degree(term.stat.name) or term.stat.name in ("nan_count", "inf_count", "nonfinite_count")
-    return ("count", *term.stat.needs) if ranks else ()
-
-
-def _across_kinds(spec: MonitorSpec, groups: dict[str, list[Layer]], others: Sequence[Layer]) -> dict[str, list[Layer]]:
-    """The same groups for a source that reads another kind of layer: a module stands for the tensors within it."""
-    by_owner: dict[nn.Module, list[Layer]] = {}
-    for layer in others:
-        for owner in layer.aliases.values():
-            by_owner.setdefault(owner, []).append(layer)
-    nested = SOURCES[spec.source].layers in ("module", "whole")
-    owners = {
-        name: [owner for layer in layers for owner in (layer.owner.modules() if nested else [layer.owner])]
-        for name, layers in groups.items()
-    }
-    return {name: list(dict.fromkeys(x for o in found for x in by_owner.get(o, ()))) for name, found in owners.items()}
+def _parts(spec: MonitorSpec) -> Iterator[MonitorSpec]:
+    """A user's function sees one tensor at a time, so it is reported per tensor whatever the other stats are."""
+    own = tuple(stat for stat in spec.stats if isinstance(stat.stat, UserStat))
+    others = tuple(stat for stat in spec.stats if not isinstance(stat.stat, UserStat))
+    if not own:
+        yield spec
+        return
+    for stats, group_by in ((others, spec.group_by), (own, ("tensor",))):
+        if stats:
+            has_rule = spec.rule is not None and spec.rule.stat in [stat.key for stat in stats]
+            yield replace(spec, stats=stats, group_by=group_by, rule=spec.rule if has_rule else None)
 
 
 def _idle_patterns(spec: MonitorSpec, layers: Sequence[Layer]) -> Iterator[Fault]:

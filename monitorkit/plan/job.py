@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from monitorkit.config.expression import Term
+from monitorkit.config.functions import UserFunction, UserStat
 from monitorkit.config.spec import MonitorSpec
 from monitorkit.hooks import Hook
 from monitorkit.plan.layers import Layer, current
-from monitorkit.stats.catalog import DistributionStat, Fact
+from monitorkit.stats.catalog import DistributionStat, Fact, Label
 
 # The key of a rule's second read, with a group per layer.
 BLAME = "blame"
@@ -26,15 +27,20 @@ class Probe:
     kind: str
     optimizer: int | None = None
     select: str | None = None
-    transform: str | None = None
+    transform: str | UserFunction | None = None
     mask: str | None = None
     channel_dim: int | str | None = None
+    function: UserFunction | None = None
     private_to: tuple[str, str] | None = None
 
 
 def collector_kind(spec: MonitorSpec, term: Term) -> str:
     if isinstance(term.stat, Fact):
-        return "numbers"
+        return "labels" if isinstance(term.stat, Label) else "numbers"
+    if isinstance(term.stat, UserStat):
+        return "function"
+    if term.stat.name == "moved":
+        return "checksums"
     if spec.kind != "numbers":
         return spec.kind
     return "values" if spec.exact and isinstance(term.stat, DistributionStat) else "summary"
@@ -42,7 +48,8 @@ def collector_kind(spec: MonitorSpec, term: Term) -> str:
 
 def read_key(spec: MonitorSpec, term: Term) -> str:
     """Which of a job's reads serves a term."""
-    return f"{term.source or spec.source}:{collector_kind(spec, term)}"
+    function = f":{term.stat.function.name}" if isinstance(term.stat, UserStat) else ""
+    return f"{term.source or spec.source}:{collector_kind(spec, term)}{function}"
 
 
 @dataclass(frozen=True, eq=False)

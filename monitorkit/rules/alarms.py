@@ -1,5 +1,6 @@
 """What a firing sets off on the host: messages, and the end of the run."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 
@@ -16,31 +17,34 @@ def describe(report: Report, firing: Firing) -> str:
     rule = report.job.spec.rule
     assert rule is not None
     if firing.threshold is None:
-        finding = f"{rule.stat} is {firing.value}, which is not finite"
+        stat = report.job.spec.expression(rule.stat)
+        finding = f"{stat.plain.key if stat else rule.stat} is {firing.value}, which is not finite"
     else:
         side = "above" if firing.value > firing.threshold else "below"
         finding = f"{rule.stat} is {firing.value:.4g}, {side} {firing.threshold:g}"
-    where = firing.group + (f" (most of all {firing.layer})" if firing.layer else "")
+    blamed = "most of all" if firing.threshold is not None else "first in"
+    where = firing.group + (f" ({blamed} {firing.layer})" if firing.layer else "")
+    where += f" on rank {firing.rank}" if firing.rank is not None else ""
     outcome = " The step was skipped." if firing.skipped else " The gradients were clipped." * ("clip" in rule.then)
     hint = f" {rule.hint}" if rule.hint else ""
     return f"{report.job.label} fired at step {report.step} in {where}: {finding}.{outcome}{hint}"
 
 
 class RateLimit:
-    """Lets one message per monitor through in any span of `gap` seconds."""
+    """Lets one message per monitor and kind of event through in any span of `gap` seconds."""
 
     def __init__(self, gap: float, clock: Callable[[], float] = time.monotonic) -> None:
         self._gap = gap
         self._clock = clock
-        self._last: dict[str, float] = {}
+        self._last: dict[tuple[str, object], float] = {}
         self.held_back: dict[str, int] = {}
 
-    def admit(self, monitor: str, text: str) -> str | None:
+    def admit(self, monitor: str, text: str, kind: object = None) -> str | None:
         now = self._clock()
-        if monitor in self._last and now - self._last[monitor] < self._gap:
+        if now - self._last.get((monitor, kind), -math.inf) < self._gap:
             self.held_back[monitor] = self.held_back.get(monitor, 0) + 1
             return None
-        self._last[monitor] = now
+        self._last[monitor, kind] = now
         more = self.held_back.pop(monitor, 0)
         return f"{text} It fired {plural(more, 'more time')} since the last message." if more else text
 
@@ -58,7 +62,9 @@ class Alarms:
             if rule is None or firing is None:
                 continue
             text = describe(report, firing)
-            if {"warn", "alert"} & {*rule.then} and (admitted := self._limit.admit(label, text)):
+            if {"warn", "alert"} & {*rule.then} and (
+                admitted := self._limit.admit(label, text, firing.threshold is None)
+            ):
                 log.warning("%s", admitted)
             if firing.level_changed:
                 log.warning(

@@ -2,7 +2,10 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
+from hashlib import sha256
 from pathlib import Path
+from typing import cast
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import WandbLogger
@@ -12,7 +15,8 @@ from monitorkit.messages import Messages
 from monitorkit.rules.alarms import Alarms
 from monitorkit.runtime.launch import Launch
 from monitorkit.sinks.base import Report, Sink
-from monitorkit.sinks.loggers import CallbackMetricsSink, LoggerSink
+from monitorkit.sinks.loggers import CallbackMetricsSink, LoggerSink, is_a
+from monitorkit.sinks.tables import ConsoleTables
 from monitorkit.sinks.tensors import TensorFiles
 from monitorkit.sinks.wandb import WandbSink
 from monitorkit.sources.base import Reader
@@ -23,11 +27,14 @@ class Delivery:
     def __init__(self, trainer: Trainer, launch: Launch, messages: Messages) -> None:
         self._messages = messages
         self._record = launch.record
+        self.last_seen: dict[str, str] = {}  # for `on_change`
         self._alarms = Alarms(trainer)
         self._sinks: list[Sink] = [CallbackMetricsSink(trainer), launch.channels]
         if trainer.is_global_zero:
-            loggers = (WandbSink(x) if isinstance(x, WandbLogger) else LoggerSink(x) for x in trainer.loggers)
-            self._sinks += [launch.record, TensorFiles(launch.folder), *loggers]
+            loggers = (
+                WandbSink(cast(WandbLogger, x)) if is_a(x, "WandbLogger") else LoggerSink(x) for x in trainer.loggers
+            )
+            self._sinks += [launch.record, TensorFiles(launch.folder), ConsoleTables(), *loggers]
 
     def open(self, specs: Sequence[MonitorSpec]) -> None:
         for sink in self._sinks:
@@ -37,13 +44,26 @@ class Delivery:
                 sink.write([])
 
     def deliver(self, readers: Readers, reports: list[Report]) -> None:
+        reports = [self._if_changed(report) if report.job.spec.on_change else report for report in reports]
         for report in reports:
-            if report.is_empty and report.firing is None:
+            # A table shows its own blanks, and a function may be there only to assert.
+            if (
+                report.is_empty
+                and not report.is_table
+                and (report.columns or report.job.spec.kind == "features")
+                and not report.firing
+            ):
                 self._explain(report, readers[report.job.spec.source])
         for sink in self._sinks:
             with self._messages.guarding(sink.name):
                 sink.write(reports)
         self._alarms.sound(reports)
+
+    def _if_changed(self, report: Report) -> Report:
+        key = f"{report.job.label} at {report.job.hook.name}: {', '.join(report.columns)}"
+        digest = sha256(repr(report.columns).encode()).hexdigest()
+        is_new, self.last_seen[key] = self.last_seen.get(key) != digest, digest
+        return report if is_new else replace(report, columns={})
 
     def note_resume(self, launch: Path, step: int) -> None:
         if self._record in self._sinks:

@@ -1,7 +1,9 @@
 """The dispatch table at work: finds the due jobs at a hook, reads for all of them at once, and posts the results."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,9 +15,10 @@ from monitorkit.plan.job import Job, Plan
 from monitorkit.rules.guards import Guards
 from monitorkit.runtime.clock import Clock
 from monitorkit.runtime.gatherer import Gatherer
+from monitorkit.runtime.measuring import Collected
 from monitorkit.runtime.outbox import Outbox
 from monitorkit.runtime.tensor_tracks import make_track
-from monitorkit.runtime.track import Collected, Track
+from monitorkit.runtime.track import Track
 from monitorkit.sources.catalog import SOURCES
 
 _AROUND_THE_STEP = ("on_after_backward", "on_before_optimizer_step")
@@ -49,6 +52,7 @@ class Dispatcher:
             if job.hook.clock == "step" and (passing or job.spec.changes_step):
                 self._prepared.setdefault(job.hook.stage, {})[job.hook] = None
         self._idle: dict[str, tuple[int, float]] = {}  # by hook, a span of `n` in which nothing is due
+        self._late: list[Callable[[], None]] = []
         self._after_backward: dict[Track, Collected] = {}
 
     def _period(self, job: Job) -> str:
@@ -122,20 +126,44 @@ class Dispatcher:
                     if result := track.close_period(step):
                         self._outbox.post(track.job, step, result)
 
+    def settle_late(self) -> None:
+        """Settles the readings that had to wait for the device's clock."""
+        late, self._late = self._late, []
+        for settle in late:
+            with plain_math(self._device):
+                settle()
+
+    @property
+    def has_late(self) -> bool:
+        return bool(self._late)
+
     def _settle(self, collected: Mapping[Track, Collected]) -> None:
         for track, found in collected.items():
-            job, hook = track.job, track.job.hook
+            hook = track.job.hook
             n, step = self._clock.n(hook), self._clock.step(hook)
             is_repeat = track.once_per_step and track.last_read == n
             track.last_read = n
-            with self._messages.guarding_jobs([job]):
-                if track.period != "step":
-                    track.pool(found)
-                    continue
-                result = track.report(found, step, self._gatherer.overflowed(job, found) if job.spec.rule else None)
-                if result.verdict is not None and job.spec.changes_step:
-                    self._guards.submit(job, result.verdict)
-                if not is_repeat and (hook.clock == "once" or job.spec.is_logged(n)):
+            is_logged = not is_repeat and (hook.clock == "once" or track.job.spec.is_logged(n))
+            settle = partial(self._settle_one, track, found, n, step, is_logged)
+            if self._gatherer.is_late(track.job):
+                self._late.append(settle)
+            else:
+                settle()
+
+    def _settle_one(self, track: Track, found: Collected, n: int, step: int, is_logged: bool) -> None:
+        job = track.job
+        with self._messages.guarding_jobs([job]):
+            found = self._gatherer.completed(job, found)
+            if track.period != "step":
+                track.pool(found)
+                is_last = track.once_per_step and job.spec.next_due(n + 1) == math.inf
+                if is_last and (result := track.close_period(step)):
                     self._outbox.post(job, step, result)
-                elif result.verdict is not None:
-                    self._outbox.post(job, step, replace(result, readings={}, tensors={}))
+                return
+            result = track.report(found, step, self._gatherer.overflowed(job, found) if job.spec.rule else None)
+            if result.verdict is not None and job.spec.changes_step:
+                self._guards.submit(job, result.verdict)
+            if is_logged:
+                self._outbox.post(job, step, result)
+            elif result.verdict is not None:
+                self._outbox.post(job, step, replace(result, columns={}, tensors={}, is_logged=False))

@@ -17,6 +17,7 @@ from monitorkit.runtime.delivery import Delivery
 from monitorkit.runtime.dispatcher import Dispatcher
 from monitorkit.runtime.gatherer import Gatherer
 from monitorkit.runtime.outbox import Outbox
+from monitorkit.sources import timing
 from monitorkit.sources.readers import Readers
 
 _BATCH_STARTS = {hook_name(stage, "batch_start") for stage in STAGES}
@@ -40,6 +41,15 @@ class Engine:
             readers.prepare(plan.jobs)
             gatherer = Gatherer(plan.jobs, readers, messages, self._device)
             self._dispatcher = Dispatcher(plan, gatherer, self._guards, clock, self._outbox, messages, self._device)
+        watch = readers.run.stopwatch
+        self._marks: dict[str, Callable[[], None]] = {
+            "on_train_start": watch.epoch_starts,  # a resumed epoch has no start of its own
+            "on_train_epoch_start": watch.epoch_starts,
+            "on_train_batch_start": lambda: watch.batch_starts(clock.train_step),
+            "on_train_batch_end": watch.batch_ends,
+            "on_validation_start": watch.pause,
+            "on_validation_end": watch.resume,
+        }
         self._preludes: dict[str, Callable[..., None]] = {
             "on_train_batch_start": self._before_batch,
             "on_before_backward": self._before_backward,
@@ -49,6 +59,17 @@ class Engine:
         }
 
     def on(self, hook: Hook, args: Sequence[Any]) -> None:
+        if not self._readers.is_timed:
+            self._on(hook, args)
+            return
+        watch, start = self._readers.run.stopwatch, timing.clock()
+        if mark := self._marks.get(hook.name):
+            mark()
+        self._on(hook, args)
+        if hook.stage == "train" and hook.clock == "step":
+            watch.own_secs += timing.clock() - start
+
+    def _on(self, hook: Hook, args: Sequence[Any]) -> None:
         name = hook.name
         if prelude := self._preludes.get(name):
             prelude(*args)
@@ -65,6 +86,7 @@ class Engine:
                 self._guards.clip(optimizer)
 
         if hook.clock != "step":
+            self._dispatcher.settle_late()
             self._close_periods(hook)
             self.flush()
         elif name in _BATCH_ENDS and self._outbox and self._clock.is_read(hook):
@@ -96,6 +118,8 @@ class Engine:
         self._dispatcher.settle_backward(index)
 
     def _after_batch(self, outputs: Any, *_: Any) -> None:
+        if self._dispatcher.has_late:
+            self._dispatcher.settle_late()
         self._dispatcher.settle_backward(0 if len(self._readers.optimizers) < 2 else None)
         if self._readers.run.awaits_loss:  # manual optimisation, or a step that returned nothing
             self._readers.run.note_loss(outputs.get("loss") if isinstance(outputs, Mapping) else outputs)
@@ -113,6 +137,8 @@ class Engine:
             self._dispatcher.close_periods(lambda t: True, step)
 
     def state(self) -> dict[str, Any]:
+        self._dispatcher.settle_late()
+        self.flush()
         with plain_math(self._device):
             skipped = self._readers.loss_scale.skipped_steps()
             return {

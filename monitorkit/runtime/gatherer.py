@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from monitorkit.collectors.base import Collector
+from monitorkit.collectors.numbers import Numbers
 from monitorkit.collectors.registry import Collectors
 from monitorkit.devices import plain_math
 from monitorkit.errors import abridge
 from monitorkit.messages import Messages
 from monitorkit.plan.job import Job, Probe, Read
 from monitorkit.plan.layers import Layer
-from monitorkit.runtime.track import Collected
+from monitorkit.runtime.measuring import Collected
+from monitorkit.sources import timing
 from monitorkit.sources.catalog import SCALED_SOURCES, SOURCES
 from monitorkit.sources.readers import Readers
 from monitorkit.stats.summary import reveals_nonfinite
@@ -27,11 +29,13 @@ class Gatherer:
         self._collectors = Collectors(device)
         self._owner = {read: job for job in jobs for read in job.reads.values()}
         self._listening: dict[Collector, int] = {}  # the `n` for which each has been taking activations
+        self._stage: str | None = None
+        self._timed = {job for job in jobs if any({*timing.SPANS} & {*read.fields} for read in job.reads.values())}
         self._unchecked = {job for job in jobs if SOURCES[job.spec.source].layers == "module"}
 
     def listen(self, jobs: Sequence[Job], n: int, batch: Any) -> None:
         """Has the sources keep, for the jobs that are due later in this batch, what will be gone by then."""
-        stage = jobs[0].hook.stage
+        stage = self._stage = jobs[0].hook.stage
         reads = [read for job in jobs for read in job.reads.values()]
         if stage == "train":
             self._readers.run.listen({x for read in reads if read.probe.source == "run" for x in read.fields}, n)
@@ -52,6 +56,15 @@ class Gatherer:
             self._listening[collector] = n
         self._readers.activations.listen(collector.probe, collector.layers, batch, partial(self._offer, collector))
 
+    def is_late(self, job: Job) -> bool:
+        """Whether the job has times that can only be read once the device has caught up."""
+        return self._readers.run.stopwatch.uses_events and job in self._timed
+
+    def completed(self, job: Job, collected: Collected) -> Collected:
+        if job not in self._timed:
+            return collected
+        return collected | {"run:numbers": Numbers.resolved(collected["run:numbers"])}
+
     def overflowed(self, job: Job, collected: Collected) -> Tensor | None:
         """Whether a job has read the routine overflow of a GradScaler, which skips that step by itself."""
         summary = collected.get(f"{job.spec.source}:summary") if job.spec.source in SCALED_SOURCES else None
@@ -63,11 +76,14 @@ class Gatherer:
     def _offer(
         self, collector: Collector, layer: Layer, tensor: Tensor, factor: Tensor | None, mask: Tensor | None
     ) -> None:
+        start = timing.clock()
         try:
             with plain_math(tensor.device):
                 collector.offer(layer, tensor, factor, mask)
         except Exception as error:
             self._layer_failed(collector, layer, error)
+        if self._stage == "train":
+            self._readers.run.stopwatch.own_secs += timing.clock() - start
 
     def gather(self, jobs: Sequence[Job]) -> dict[Job, Collected]:
         """What was collected for each job. The jobs share a hook; one whose source failed is left out."""

@@ -51,7 +51,7 @@ class Session:
 
         self._closed = False
         self._cleanup = ExitStack()
-        console = ConsoleLog(trainer.global_rank)
+        console = ConsoleLog(trainer.global_rank, launch.folder)
         console.install()
         self._cleanup.callback(console.remove)
         self._delivery = Delivery(trainer, launch, self._messages)
@@ -103,6 +103,7 @@ class Session:
     def _start_training(self, engine: Engine) -> None:
         if self.resumed is not None:
             engine.restore(self.resumed)
+            self._delivery.last_seen |= self.resumed["last_seen"]
             self._delivery.note_resume(Path(self.resumed["launch"]), self.resumed["step"])
         self.resumed = None
         steps = _steps_in_run(self._trainer)
@@ -125,7 +126,12 @@ class Session:
     def state(self) -> dict[str, Any]:
         if self._engine is None or self.resumed is not None:
             return self.resumed or {}
-        return {"version": state.VERSION, "launch": str(self._launch.folder), **self._engine.state()}
+        return {
+            "version": state.VERSION,
+            "launch": str(self._launch.folder),
+            **self._engine.state(),
+            "last_seen": dict(self._delivery.last_seen),
+        }
 
     def close(self) -> None:
         self._closed = True

@@ -23,7 +23,9 @@ def check_version(state: dict[str, Any]) -> None:
 
 
 def _name(track: Track) -> str:
-    return f"{track.job.label} at {track.job.hook.name}"
+    # A monitor's own functions run as a job apart, under the same label.
+    functions = " (functions)" * (track.job.own_read.probe.kind == "function")
+    return f"{track.job.label}{functions} at {track.job.hook.name}"
 
 
 def _subject(track: Track) -> dict[str, object]:

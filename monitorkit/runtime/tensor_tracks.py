@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from monitorkit.plan.job import Job
-from monitorkit.runtime.track import Collected, Readings, Result, Track
+from monitorkit.runtime.measuring import Collected
+from monitorkit.runtime.reports import Result
+from monitorkit.runtime.track import Track
 from monitorkit.stats.catalog import Stat, digest_keys
 from monitorkit.stats.channels import digest
 from monitorkit.stats.reading import Reading
@@ -15,7 +17,7 @@ from monitorkit.stats.reading import Reading
 class ChannelTrack(Track):
     """A job whose stats are per-channel vectors."""
 
-    def _measure(self, collected: Collected) -> Readings:
+    def _measure(self, collected: Collected) -> dict[Any, Any]:
         readings = {}
         for (group, width), summary in collected[self.job.own_key].items():
             for stat in self.job.spec.stats:
@@ -24,7 +26,7 @@ class ChannelTrack(Track):
             readings[group, width, "alive"] = Reading((summary["absmax"] != 0).double(), summary["count"] > 0)
         return readings
 
-    def _conclude(self, plain: Readings) -> Result:
+    def _conclude(self, plain: dict[Any, Any]) -> Result:
         stats = [stat.key for stat in self.job.spec.stats]
         widths: dict[int, list[int]] = {}
         for group, width in sorted({key[:2] for key in plain}):

@@ -1,39 +1,23 @@
 """What one job remembers between readings, and how what was collected for it becomes a result."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from monitorkit.collectors.registry import KINDS
-from monitorkit.config.expression import Expression, Term
+from monitorkit.config.functions import UserStat
 from monitorkit.config.rule import RuleSpec
-from monitorkit.plan.job import BLAME, Job, read_key
-from monitorkit.rules.rule import Rule, Verdict
+from monitorkit.plan.job import BLAME, Job
+from monitorkit.rules.rule import Rule
+from monitorkit.runtime.measuring import Collected, Column, measure
+from monitorkit.runtime.reports import Result
 from monitorkit.sources.catalog import SOURCES
-from monitorkit.stats.catalog import DistributionStat, Fact, Stat, size_degree
-from monitorkit.stats.distribution import Distribution, Sketched, Sorted
+from monitorkit.stats.catalog import size_degree
 from monitorkit.stats.history import History
 from monitorkit.stats.reading import Reading
 
-Collected = dict[str, Any]  # what the collectors gave, under the keys of `Job.reads`
-Readings = dict[Any, Reading]
-
-
-@dataclass
-class Result:
-    """
-    Attributes:
-        readings: A value per group, by the stat's key.
-        tensors: Whole vectors or features for a file, by group and stat.
-        suspect: The index, among the job's `suspects`, of the layer that adds most to the tested total.
-    """
-
-    readings: dict[str, Reading] = field(default_factory=dict)
-    tensors: dict[str, dict[str, Tensor]] = field(default_factory=dict)
-    verdict: Verdict | None = None
-    suspect: Tensor | None = None
+Columns = dict[Any, Column]
 
 
 class Track:
@@ -51,9 +35,7 @@ class Track:
         self._device = device
         self._pooled: Collected = {}
         self._sums: dict[Any, tuple[Tensor, Tensor]] = {}  # the sum and the number of the readings, for `reduce: mean`
-        self._histories = {
-            stat.plain.key: History(len(job.groups), job.spec.window, device) for stat in job.spec.stats if stat.history
-        }
+        self._histories: dict[str, History] = {}
         self.once_per_step = job.hook.stage == "train" and job.hook.clock == "step"
         self._rule = self._make_rule(job.spec.rule) if job.spec.rule else None
 
@@ -61,7 +43,7 @@ class Track:
         stat = self.job.spec.expression(spec.stat)
         if stat is None:  # a digest of channels
             return Rule(spec, self.job.groups, None, None, 1, self._device)
-        history = self._histories[stat.plain.key] if stat.history in ("ratio", "zscore") else None
+        history = self._history(stat.plain.key) if stat.history in ("ratio", "zscore") else None
         return Rule(spec, self.job.groups, history, stat.history, size_degree(stat.terms[0].stat.name), self._device)
 
     def has_read(self, n: int) -> bool:
@@ -78,20 +60,30 @@ class Track:
             result.suspect = sizes.nan_to_num(torch.inf).where(summary["count"] > 0, -1.0).argmax()
         return result
 
-    def _decide(self, plain: Readings, step: int, overflowed: Tensor | None) -> Result:
+    def _decide(self, plain: Columns, step: int, overflowed: Tensor | None) -> Result:
         result = self._conclude(plain)
         if (rule := self._rule) is not None:
-            tested, stat = result.readings[rule.spec.stat], self.job.spec.expression(rule.spec.stat)
-            result.verdict = rule.judge(tested, plain[stat.plain.key] if stat else tested, step, overflowed)
+            stat = self.job.spec.expression(rule.spec.stat)
+            tested = self._numbers(result.columns.get(rule.spec.stat))
+            base = self._numbers(plain.get(stat.plain.key)) if stat else tested
+            result.verdict = rule.judge(tested, base, step, overflowed)
         for key, history in self._histories.items():
-            if rule is None or history is not rule.history:
-                history.push(plain[key])
+            if (rule is None or history is not rule.history) and isinstance(reading := plain.get(key), Reading):
+                history.push(reading)
         return result
+
+    def _numbers(self, column: Column | None) -> Reading:
+        """A user's function may return nothing, or text, which gives a rule nothing to test."""
+        if isinstance(column, Reading):
+            return column
+        zeros = torch.zeros(len(self.job.groups), dtype=torch.float64, device=self._device)
+        return Reading(zeros, zeros.bool())
 
     def pool(self, collected: Collected) -> None:
         """Adds a reading to the open period."""
         if self.job.spec.reduce == "mean":
-            for key, (value, known) in self._measure(collected).items():
+            for key, column in self._measure(collected).items():
+                value, known = self._numbers(column)
                 total, count = self._sums.get(key, (0.0, 0))
                 self._sums[key] = total + value.where(known, 0.0), count + known.long()
         elif self._pooled:
@@ -103,7 +95,7 @@ class Track:
     def close_period(self, step: int) -> Result | None:
         pooled, sums, self._pooled, self._sums = self._pooled, self._sums, {}, {}
         if sums:
-            means = {key: Reading(total / count, count > 0) for key, (total, count) in sums.items()}
+            means: Columns = {key: Reading(total / count, count > 0) for key, (total, count) in sums.items()}
             return self._decide(means, step, None)
         return self.report(pooled, step) if pooled else None
 
@@ -120,9 +112,10 @@ class Track:
 
     def restore(self, state: dict[str, Any]) -> None:
         """Takes over the parts of a saved state that still apply."""
+        wanted = [stat.plain.key for stat in self.job.spec.stats if stat.history]
         for key, saved in state.get("histories", {}).items():
-            if key in self._histories:
-                self._histories[key].restore(saved)
+            if key in wanted or key.partition(".")[0] in wanted:
+                self._history(key).restore(saved)
         if self._rule is not None and state.get("rule", {}).get("stat") == self._rule.spec.stat:
             self._rule.restore(state["rule"])
         if "open" in state and state["open"]["pooling"] == self._pooling():
@@ -131,32 +124,24 @@ class Track:
     def _pooling(self) -> list[object]:
         return [self.period, self.job.spec.reduce, list(self.job.spec.plain_stats), list(self.job.reads)]
 
-    def _measure(self, collected: Collected) -> Readings:
-        """Each stat without its history."""
-        distributions: dict[str, Distribution] = {}
+    def _measure(self, collected: Collected) -> Columns:
+        return measure(self.job, collected, self._device)
 
-        def term(term: Term) -> Reading:
-            key = read_key(self.job.spec, term)
-            if isinstance(term.stat, Stat):
-                return Reading.of(term.stat, collected[key])
-            if isinstance(term.stat, Fact):
-                summary = collected[key][term.stat.name]
-                return Reading(summary["mean"], summary["count"] > 0)
-            assert isinstance(term.stat, DistributionStat)
-            if key not in distributions:
-                exact = self.job.spec.exact
-                distributions[key] = Sorted(collected[key], self._device) if exact else Sketched(collected[key])
-            return Reading(term.stat.compute(distributions[key]), distributions[key].count > 0)
+    def _history(self, key: str) -> History:
+        if key not in self._histories:
+            self._histories[key] = History(len(self.job.groups), self.job.spec.window, self._device)
+        return self._histories[key]
 
-        def evaluate(stat: Expression) -> Reading:
-            first, *rest = map(term, stat.terms)
-            return first.over(rest[0]) if rest else first
-
-        return {key: evaluate(stat) for key, stat in self.job.spec.plain_stats.items()}
-
-    def _conclude(self, plain: Readings) -> Result:
-        readings = {}
-        for stat in self.job.spec.stats:
-            key = stat.plain.key
-            readings[stat.key] = self._histories[key].derive(stat.history, plain[key]) if stat.history else plain[key]
-        return Result(readings)
+    def _conclude(self, plain: Columns) -> Result:
+        columns = {}
+        for stat in self.job.spec.measured:
+            # A user's function may return several named values.
+            keys = [stat.plain.key]
+            if isinstance(stat.stat, UserStat):
+                keys = [key for key in plain if f"{key}.".startswith(f"{stat.plain.key}.")]
+            for key in filter(plain.__contains__, keys):
+                if not stat.history:
+                    columns[key] = plain[key]
+                elif isinstance(reading := plain[key], Reading):
+                    columns[f"{key}_{stat.history}"] = self._history(key).derive(stat.history, reading)
+        return Result(columns)

@@ -27,7 +27,7 @@ class Histogram(NamedTuple):
         return [self.low + (self.high - self.low) * i / bins for i in range(bins + 1)]
 
 
-Cell = float | Histogram | None
+Cell = float | str | Histogram | None
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,14 @@ class Firing:
     """
     Attributes:
         layer: For the group `total`, the layer that adds most to it.
+        rank: The one whose own data was worst, where that can be known.
         threshold: The one that was crossed, or `None` for a non-finite value.
         firings: How many there have been, this one included.
     """
 
     group: str
     layer: str | None
+    rank: int | None
     value: float
     threshold: float | None
     firings: int
@@ -59,8 +61,13 @@ class Report:
     columns: dict[str, list[Cell]]
     tensors: dict[str, dict[str, Tensor]] = field(default_factory=dict)
     firing: Firing | None = None
+    is_count: bool = False  # of a rule's firings
 
-    def items(self) -> Iterator[tuple[str, float | Histogram]]:
+    @property
+    def is_table(self) -> bool:
+        return "table" in self.job.spec.to and bool(self.columns) and not self.is_count
+
+    def items(self) -> Iterator[tuple[str, float | str | Histogram]]:
         """Each key that has a value."""
         for stat, column in self.columns.items():
             prefix = f"{self.job.label}/{stat}/"
@@ -88,6 +95,6 @@ def chart_rows(reports: Sequence[Report]) -> Iterator[tuple[int, dict[str, float
             for key, value in report.items():
                 if isinstance(value, Histogram):
                     histograms[key] = value
-                else:
-                    numbers[key] = value
+                elif not isinstance(value, str):
+                    numbers[key] = float(value)
     return ((step, *row) for step, row in rows.items() if any(row))

@@ -1,7 +1,9 @@
-"""Showing the `monitorkit` logger's messages while a run is on."""
+"""Showing the `monitorkit` logger's messages while a run is on: on rank 0's console, and in a file per rank."""
 
 import logging
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 from rich import get_console
 from rich.console import RenderableType
@@ -20,9 +22,11 @@ def show(renderable: RenderableType) -> None:
 class ConsoleLog(logging.Handler):
     """Takes over the console from the root logger's handlers, and passes records on to its other ones."""
 
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int, folder: Path) -> None:
         super().__init__()
         self._shows = rank == 0
+        self._file = folder / f"rank{rank}.log"
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
 
     def install(self) -> None:
         self._before = log.level, log.propagate
@@ -42,6 +46,10 @@ class ConsoleLog(logging.Handler):
                 show(Text.assemble(("monitorkit: ", f"bold {style}"), record.getMessage()))
         except OSError:
             self.handleError(record)
+        with suppress(OSError):  # a full disk may be the very thing that is being reported
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            with self._file.open("a", encoding="utf-8") as file:
+                file.write(self.format(record) + "\n")
         for handler in logging.getLogger().handlers if self._before[1] else ():
             if record.levelno >= handler.level and not _prints(handler):
                 handler.handle(record)

@@ -2,13 +2,19 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.loggers import Logger
 
 from monitorkit import compat
 from monitorkit.sinks.base import Histogram, Report, chart_rows
+
+
+def is_a(logger: Logger, class_name: str) -> bool:
+    """By name, since the separate `pytorch_lightning` package has its own copy of each class."""
+    return any(cls.__name__ == class_name for cls in type(logger).__mro__)
 
 
 class LoggerSink:
@@ -20,12 +26,12 @@ class LoggerSink:
         for step, numbers, histograms in chart_rows(reports):
             if numbers:
                 self._logger.log_metrics(numbers, step=step)
-            if isinstance(self._logger, TensorBoardLogger):
+            if is_a(self._logger, "TensorBoardLogger"):
                 for key, histogram in histograms.items():
                     _add_histogram(self._logger, key, histogram, step)
 
 
-def _add_histogram(logger: TensorBoardLogger, key: str, histogram: Histogram, step: int) -> None:
+def _add_histogram(logger: Any, key: str, histogram: Histogram, step: int) -> None:
     low, high, counts = histogram
     edges = histogram.edges
     middles = [(a + b) / 2 for a, b in pairwise(edges)]

@@ -1,6 +1,7 @@
 """Weights & Biases."""
 
 from collections.abc import Sequence
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from monitorkit import compat
 from monitorkit.config.spec import MonitorSpec
 from monitorkit.rules.alarms import RateLimit, describe
 from monitorkit.sinks.base import Firing, Report, chart_rows
+from monitorkit.sinks.tables import table_of, text_of
 
 _ALERT_GAP_SECS = 600
 
@@ -42,6 +44,15 @@ class WandbSink:
                 self._defined.add(key)
             self._logger.log_metrics(row, step=step)
         for report in reports:
+            if report.is_table:
+                header, rows = table_of(report)
+                # W&B refuses a column of mixed types.
+                mixed = {
+                    i for i, column in enumerate(zip(*rows, strict=True)) if len({*map(type, column)} - {NoneType}) > 1
+                }
+                data = [[text_of(cell) if i in mixed else cell for i, cell in enumerate(row)] for row in rows]
+                table: Any = wandb.Table(columns=[*header], data=data)
+                self._logger.log_metrics({f"{report.job.label}/table": table}, step=report.step)
             if report.firing is not None:
                 self._on_firing(report, report.firing)
 

@@ -1,16 +1,16 @@
 """What all readers have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from monitorkit.plan.job import Probe, Read
+from monitorkit.plan.job import Probe
 from monitorkit.plan.layers import Layer
 
-Number = Tensor | float
+Number = Tensor | float | Callable[[], float]  # a function, for a number that would have to be waited for
 
 
 class Batch(NamedTuple):
@@ -25,13 +25,17 @@ class Reader(ABC):
         """The layers' tensors as they are now. A layer has a tensor in at most one of the batches."""
         return iter(())
 
-    def numbers(self, read: Read, hook: str) -> dict[str, Number | None]:
+    def numbers(self, facts: Collection[str], probe: Probe, hook: str) -> dict[str, Number | None]:
         """The values of facts that describe the whole run, by name."""
         return {}
 
     def expected(self, layers: Sequence[Layer], probe: Probe) -> Sequence[Tensor | None]:
         """For the plan: a tensor the size of what `read` will give for each layer, or `None` if it gives nothing."""
         return [torch.empty(0)] * len(layers)
+
+    def held_by_optimizers(self) -> set[int] | None:
+        """The ids of the tensors that some optimizer updates, or `None` where that does not apply."""
+        return None
 
     @abstractmethod
     def why_empty(self, hook: str) -> str:

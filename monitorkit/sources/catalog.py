@@ -45,6 +45,8 @@ _AFTER_LOGGING = (
     *(hook_name(stage, event) for stage in STAGES[:3] for event in ("epoch_end", "end")),
     *_BATCH_ENDS[1:3],
 )
+_FORM = ("shape", "dtype", "device")
+_TIMES = ("step_secs", "data_secs", "epoch_secs", "monitor_share")
 
 ROLES = {
     "@block": "the outermost numbered modules, such as transformer.h.3; in a model without any, the same as @linear",
@@ -55,20 +57,24 @@ ROLES = {
 }
 
 _SOURCES = [
-    Source("param", "the weights", "parameter", _EVERYWHERE),
-    Source("buffer", "the buffers, such as running statistics", "buffer", _EVERYWHERE),
-    Source("grad", "the gradients of the weights, without any loss scale", "parameter", _WITH_GRADIENTS),
-    Source("input", "what modules are called with", "module", _TAPPED),
-    Source("output", "what modules return", "module", _TAPPED),
+    Source("param", "the weights", "parameter", _EVERYWHERE, (*_FORM, "trainable", "tied", "in_optimizer")),
+    Source("buffer", "the buffers, such as running statistics", "buffer", _EVERYWHERE, (*_FORM, "tied")),
+    Source("grad", "the gradients of the weights, without any loss scale", "parameter", _WITH_GRADIENTS, _FORM),
+    Source("input", "what modules are called with", "module", _TAPPED, _FORM),
+    Source("output", "what modules return", "module", _TAPPED, _FORM),
     Source(
-        "output_grad", "the gradient of the loss at modules' outputs, without any loss scale", "module", _TAPPED[:2]
+        "output_grad",
+        "the gradient of the loss at modules' outputs, without any loss scale",
+        "module",
+        _TAPPED[:2],
+        _FORM,
     ),
     Source(
         "run",
         "facts about the training step",
         "whole",
         ("on_train_batch_end", "on_before_optimizer_step", "on_after_backward", "on_train_epoch_end", "on_train_end"),
-        facts=("loss", "lr", "loss_scale", "skipped_steps"),
+        facts=("loss", "lr", "loss_scale", "skipped_steps", *_TIMES, "peak_memory"),
     ),
     Source("metric", "anything that the module logs, named by `select`", "whole", _AFTER_LOGGING, facts=("value",)),
 ]

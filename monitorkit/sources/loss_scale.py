@@ -25,6 +25,7 @@ class LossScale:
         # For each optimizer that has stepped since its last backward: the scale and overflow flag of a fused step.
         self._stepped: dict[int, tuple[Tensor | None, Tensor | None]] = {}
         self._stepped_in_batch: set[int] = set()
+        self.is_on = self._scaler is not None
         self.counts_skips = False
         self.skips_so_far = torch.zeros((), dtype=torch.float64, device=device if self._scaler else "cpu")
         self._uncounted: list[Callable[[], list[Tensor]]] = []

@@ -11,7 +11,7 @@ from torch import Tensor
 from monitorkit import compat
 from monitorkit.errors import abridge
 from monitorkit.hooks import HOOKS
-from monitorkit.plan.job import Read
+from monitorkit.plan.job import Probe
 from monitorkit.sources.base import Number, Reader
 
 
@@ -43,8 +43,8 @@ class Metrics(Reader):
         if name in self._wanted and isinstance(value := compat.step_value(value), Tensor):
             self._logged[self._stage][1].setdefault(name, []).append(value.detach())
 
-    def numbers(self, read: Read, hook: str) -> dict[str, Number | None]:
-        name = read.probe.select or ""
+    def numbers(self, facts: Collection[str], probe: Probe, hook: str) -> dict[str, Number | None]:
+        name = probe.select or ""
         if HOOKS[hook].clock != "step":
             return {"value": self._trainer.callback_metrics.get(name) if self._trainer else None}
         values = self._logged.get(HOOKS[hook].stage, (0, {}))[1].get(name)

@@ -1,9 +1,11 @@
 """The reader of each source."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 from lightning.pytorch import Trainer
 
+from monitorkit import compat
 from monitorkit.devices import CPU
 from monitorkit.plan.job import Job
 from monitorkit.sources.activations import Activations
@@ -21,9 +23,13 @@ class Readers:
     def __init__(self, trainer: Trainer | None = None) -> None:
         self.optimizers = list(trainer.optimizers) if trainer and trainer.state.fn == "fit" else []
         scaler = getattr(trainer.precision_plugin, "scaler", None) if trainer else None
-        self.loss_scale = LossScale(scaler, self.optimizers, trainer.strategy.root_device if trainer else CPU)
+        device = trainer.strategy.root_device if trainer else CPU
+        self._trainer = trainer
+        self._timing = ExitStack()
+        self.is_timed = False
+        self.loss_scale = LossScale(scaler, self.optimizers, device)
         self.activations = Activations(self.loss_scale)
-        self.run = RunFacts(self.optimizers, self.loss_scale)
+        self.run = RunFacts(self.optimizers, self.loss_scale, device)
         self.metrics = Metrics(trainer)
         self._by_source: dict[str, Reader] = {
             **dict.fromkeys(["param", "buffer"], Weights(self.optimizers)),
@@ -43,6 +49,9 @@ class Readers:
         self.loss_scale.counts_skips = any("skipped_steps" in read.fields for read in reads)
         if any(read.probe.source == "metric" for read in reads):
             self.metrics.prepare()
+        self.is_timed = any(field.endswith(("_secs", "_share")) for read in reads for field in read.fields)
+        if self.is_timed and self._trainer is not None:
+            self._timing.enter_context(compat.watching_fetches(self._trainer, self.run.stopwatch.before_fetch))
 
     def stop_listening(self) -> None:
         self.activations.stop()
@@ -52,3 +61,4 @@ class Readers:
         self.loss_scale.close()
         self.activations.close()
         self.metrics.close()
+        self._timing.close()

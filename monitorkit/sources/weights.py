@@ -30,9 +30,11 @@ class Weights(Reader):
             return tensors
         own = held_by(self._optimizers[probe.optimizer])
         if probe.optimizer == 0:
-            held = set().union(*map(held_by, self._optimizers))
-            own |= {id(tensor) for tensor in tensors} - held
+            own |= {id(tensor) for tensor in tensors} - (self.held_by_optimizers() or set())
         return [tensor if id(tensor) in own else None for tensor in tensors]
+
+    def held_by_optimizers(self) -> set[int] | None:
+        return set().union(*map(held_by, self._optimizers)) if self._optimizers else None
 
     def why_empty(self, hook: str) -> str:
         return "the selected tensors are empty, not yet initialised, or left out by `trainable`"

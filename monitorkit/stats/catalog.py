@@ -6,10 +6,11 @@ Stats use only tensor methods, so a config can be checked and the catalog listed
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from monitorkit.stats import findings
 from monitorkit.stats.formats import FORMATS
 
 if TYPE_CHECKING:
@@ -70,6 +71,19 @@ class Fact(BaseStat):
     """
 
     hooks: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Label(Fact):
+    """A fact about a tensor that is text, or yes or no."""
+
+
+@dataclass(frozen=True)
+class Finding(BaseStat):
+    """Words for what some other stats show."""
+
+    inputs: tuple[str, ...]
+    explain: Callable[[Mapping[str, Any]], str | None]
 
 
 def size_degree(stat: str) -> int:
@@ -155,11 +169,33 @@ _FACTS = [
         "how many steps the GradScaler has skipped",
         ("on_train_batch_end", "on_train_epoch_end", "on_train_end"),
     ),
+    Fact("step_secs", "seconds from the start of the step's batches to their end", _IN_THE_STEP[:1]),
+    Fact("data_secs", "seconds that the step waited for its batches", _IN_THE_STEP[:1]),
+    Fact("epoch_secs", "seconds that the epoch took, without validation", ("on_train_epoch_end",)),
+    Fact("monitor_share", "monitorkit's share of the host time of the steps since the last reading", _IN_THE_STEP[:1]),
+    Fact("peak_memory", "the most bytes in use so far, by tensors on CUDA or else by the process"),
+    Label("shape", "the tensor's shape"),
+    Label("dtype", "its dtype"),
+    Label("device", "its device"),
+    Label("trainable", "whether it requires a gradient"),
+    Label("tied", "whether the model holds it under several names"),
+    Label("in_optimizer", "whether any optimizer holds it"),
     Fact("value", "the logged value, averaged over the step's calls"),
 ]
 NAMED: dict[str, BaseStat] = {
     **STATS,
     **{fact.name: fact for fact in _FACTS},
+    "moved": Stat(
+        "moved",
+        "1 if any bit changed between the readings that `over` pools, else 0",
+        ("checksum",),
+        lambda s: (s["changes"] > 0).double(),
+        defined=lambda s: s["count"] > 1,
+    ),
+    "unused": Finding(
+        "unused", "names a trainable parameter with no gradient", findings.UNUSED_INPUTS, findings.unused
+    ),
+    "finding": Finding("finding", "says what keeps a parameter from training", findings.AUDIT_INPUTS, findings.audit),
     "histogram": DistributionStat("histogram", "the finite values in 64 bins", lambda d: d.histogram()),
     "mean_tensor": Feature("mean_tensor", "element-wise mean of the batches, to a file"),
 }

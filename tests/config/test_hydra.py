@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 from hydra import compose, initialize_config_dir
 from hydra.core.global_hydra import GlobalHydra
 from hydra.utils import instantiate
@@ -25,6 +26,7 @@ def app(tmp_path):
 
 def with_attention():
     net = Net()
+    net.spare = nn.Parameter(torch.ones(1))
     net.h[1].add_module("attn", nn.Identity())
     net.h[1].register_forward_pre_hook(lambda block, args: block.attn(*args))
     return net

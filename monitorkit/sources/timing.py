@@ -1,0 +1,105 @@
+"""Where a training step's time goes."""
+
+import sys
+import time
+from collections.abc import Callable
+
+import torch
+
+clock = time.perf_counter
+
+SPANS = ("step_secs", "data_secs")
+
+Mark = float | torch.cuda.Event
+
+
+class Stopwatch:
+    """Times steps and the waits for their data. Validation, checkpoints and logging fall between its spans.
+
+    On CUDA the spans are marked by events, so they are the device's own: time in which the host fetches a batch while
+    the device is still busy is no wait.
+
+    Attributes:
+        own_secs: Host time spent in monitorkit during training batches, since `take_share`.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._window: int | None = None
+        self._spans: dict[str, list[tuple[Mark, Mark]]] = {span: [] for span in SPANS}
+        self._open: dict[str, Mark] = {}
+        self._epoch_start = self._pause_start = self._batch_start = clock()
+        self.own_secs = self._batch_secs = 0.0
+
+    @property
+    def uses_events(self) -> bool:
+        return self._device.type == "cuda"
+
+    def _mark(self) -> Mark:
+        if not self.uses_events:
+            return clock()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event
+
+    def _close(self, span: str, mark: Mark) -> None:
+        if (start := self._open.pop(span, None)) is not None:
+            self._spans[span].append((start, mark))
+
+    def before_fetch(self) -> None:
+        if "data_secs" not in self._open:
+            self._open["data_secs"] = self._mark()
+
+    def batch_starts(self, n: int) -> None:
+        if n != self._window:
+            self._window, self._spans = n, {span: [] for span in self._spans}
+        self._open["step_secs"] = mark = self._mark()
+        self._close("data_secs", mark)
+        self._batch_start = clock()
+
+    def batch_ends(self) -> None:
+        self._close("step_secs", self._mark())
+        self._open.clear()  # a step that fetches its own batches has no wait apart from it
+        self._batch_secs += clock() - self._batch_start
+
+    def epoch_starts(self) -> None:
+        self._epoch_start = clock()
+
+    def pause(self) -> None:
+        self._open.clear()
+        self._pause_start = clock()
+
+    def resume(self) -> None:
+        self._epoch_start += clock() - self._pause_start
+
+    def epoch_secs(self) -> float:
+        self._open.clear()
+        return clock() - self._epoch_start
+
+    def seconds(self, span: str) -> Callable[[], float]:
+        """The current step's total. Calling it waits for the device to get there, so that is left for a step later."""
+        spans = list(self._spans[span])
+        return lambda: sum(_between(start, end) for start, end in spans)
+
+    def take_share(self) -> float | None:
+        """monitorkit's part of the host time of all batches since the last call, due and idle ones alike."""
+        own, whole, self.own_secs, self._batch_secs = self.own_secs, self._batch_secs, 0.0, 0.0
+        return min(own / whole, 1.0) if whole else None
+
+
+def _between(start: Mark, end: Mark) -> float:
+    if isinstance(start, float | int) or isinstance(end, float | int):
+        return end - start  # type: ignore[operator]
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
+
+
+def peak_memory(device: torch.device) -> int | None:
+    """Bytes: the allocator's peak on CUDA, else that of the process. Neither is reset, since others may read them."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

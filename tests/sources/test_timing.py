@@ -1,0 +1,99 @@
+"""Timings against a fake clock that only known delays move."""
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import DataLoader, IterableDataset
+
+from monitorkit import MonitorOrchestrator
+from monitorkit.sources import timing
+from tests.support.faults import shipped
+from tests.support.training import Spy, Task, batches, fit, loader, make_trainer, series
+
+
+class Clock:
+    now = 0.0
+
+    def wait(self, seconds):
+        self.now += seconds
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    fake = Clock()
+    monkeypatch.setattr(timing, "clock", lambda: fake.now)
+    return fake
+
+
+def slow_task(clock):
+    class Slow(Task):
+        def loss(self, batch):
+            clock.wait(2 if self.training else 100)
+            return super().loss(batch)
+
+        def on_save_checkpoint(self, checkpoint):
+            clock.wait(1000)
+
+    return Slow()
+
+
+@pytest.mark.parametrize("sized", [True, False])
+def test_steps_and_waits_leave_out_validation_and_checkpoints(clock, tmp_path, sized):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            for batch in batches(6):
+                clock.wait(0.5)
+                yield batch
+
+    if sized:
+        Stream.__len__ = lambda self: 6
+    orchestrator = shipped("step_time", every=1)
+    options = {"accumulate_grad_batches": 2, "val_check_interval": 3, "enable_checkpointing": True, "max_epochs": 2}
+    trainer = make_trainer(orchestrator, ModelCheckpoint(tmp_path, every_n_train_steps=1), **options)
+    trainer.fit(slow_task(clock), DataLoader(Stream(), batch_size=None), loader(batches(1)))
+    record = series(orchestrator.run_dir)
+    assert record["step_time/step_secs/total"] == dict.fromkeys(range(6), 4)
+    # Lightning fetches a stream of unknown length one batch ahead, so an epoch's last step fetches one batch less.
+    assert [record["step_time/data_secs/total"][step] for step in (1, 4, 5)] == [1, 1, 1 if sized else 0.5]
+
+
+def test_epochs_leave_out_validation(clock):
+    record = fit(
+        shipped("epoch_time"), slow_task(clock), batches(3), val=batches(1), max_epochs=2, val_check_interval=1
+    )
+    assert record == {"epoch_time/epoch_secs/total": {2: 6, 5: 6}}
+
+
+@pytest.mark.parametrize("source", ["param", "output"])
+def test_monitorkits_own_share_covers_due_and_idle_steps(clock, source):
+    monitors = {
+        "time": {"source": "run", "stats": "monitor_share", "every": 4},
+        "slow": {"source": source, "stats": lambda tensor: clock.wait(2), "layers": r"stem(\.bias)?$", "every": 4},
+    }
+    assert fit(monitors, slow_task(clock), batches(8))["time/monitor_share/total"][7] == 2 / (4 * 2 + 2)
+
+
+def test_device_events_are_read_a_step_later_under_their_own_step(clock, monkeypatch):
+    waited_at, task = [], slow_task(clock)
+
+    class Event:
+        def __init__(self):
+            self.time = clock.now
+
+        def synchronize(self):
+            waited_at.append(task.global_step)
+
+        def elapsed_time(self, end):
+            return 1000 * (end.time - self.time)
+
+    monkeypatch.setattr(timing.Stopwatch, "uses_events", True)
+    monkeypatch.setattr(timing.Stopwatch, "_mark", lambda self: Event())
+    record = fit({"m": {"source": "run", "stats": ["step_secs", "lr"], "every": 3}}, task, batches(6))
+    assert record["m/step_secs/total"] == {0: 2, 2: 2, 5: 2}
+    assert waited_at == [2, 4, 6]
+
+
+def test_peak_memory_covers_what_was_allocated():
+    hog = Spy("on_train_start", lambda task: torch.ones(2**27, dtype=torch.uint8).numel())
+    orchestrator = MonitorOrchestrator.from_preset("base", "+monitors=[memory]")
+    assert 2**27 < fit(orchestrator, data=batches(1), callbacks=[hog])["memory/peak_memory/total"][0] < 2**36

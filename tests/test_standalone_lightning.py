@@ -1,0 +1,32 @@
+"""The separate `pytorch_lightning` package has its own copy of every class."""
+
+import pytest
+import torch
+
+from monitorkit import MonitorOrchestrator
+from tests.support.training import batches, loader, series
+from tests.support.wandb_file import read_run
+
+pl = pytest.importorskip("pytorch_lightning")
+
+
+def test_its_trainer_and_loggers_work(tmp_path):
+    class Task(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.fc = torch.nn.Linear(4, 1)
+
+        def training_step(self, batch):
+            return self.fc(batch).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    orchestrator = MonitorOrchestrator.from_preset(["health", "guarded"], "+monitors=[histograms]", on_error="raise")
+    logger = pl.loggers.WandbLogger(save_dir=tmp_path)
+    pl.Trainer(callbacks=[orchestrator], logger=logger, max_epochs=1, accelerator="cpu").fit(
+        Task(), loader(batches(10))
+    )
+    logger.experiment.finish()
+    assert list(series(orchestrator.run_dir)["grad_norm/l2/total"]) == [0, 9]
+    assert [step for step, _ in read_run(tmp_path).series("histograms/histogram/fc")] == [0, 9]
