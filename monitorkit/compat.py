@@ -146,3 +146,41 @@ def wandb_key(logger: WandbLogger, key: str) -> str:
 def wandb_axis(logger: WandbLogger) -> str:
     """The metric that holds the step of each row."""
     return "global_step" if logger._wandb_init.get("sync_tensorboard") else "trainer/global_step"
+
+
+def device_mesh(strategy: object) -> Any:
+    """The mesh of a `ModelParallelStrategy` that has been set up, else `None`."""
+    return getattr(strategy, "_device_mesh", None)
+
+
+class FlatShard:
+    """This rank's stretch of a parameter that FSDP (the first) has flattened together with others."""
+
+    def __init__(self, wrapper: Any, flat: Any, index: int) -> None:
+        info = flat._shard_param_infos[index]
+        self._flat = flat
+        self._start = info.offset_in_shard or 0
+        self.numel: int = info.numel_in_shard or 0
+        self.shape: torch.Size = flat._shapes[index]
+        self.is_split: bool = wrapper._handle.uses_sharded_strategy
+        ranks = torch.distributed.get_process_group_ranks(wrapper.process_group)
+        self.is_first_copy: bool = 0 in ranks if self.is_split else torch.distributed.get_rank() == 0
+
+    def weights(self) -> Tensor:
+        """During a batch the parameter itself may be a view of the gathered whole, in another dtype."""
+        weights = self._flat._local_shard[self._start : self._start + self.numel]
+        return weights if self.is_split else weights.view(self.shape)
+
+    def has_gradient(self) -> bool:
+        return self._flat.grad is not None
+
+
+def flat_shards(model: nn.Module | None) -> dict[int, FlatShard]:
+    """By the id of each original parameter. Empty without FSDP, or with `use_orig_params=False`."""
+    wrappers = (m for m in model.modules() if hasattr(type(m), "fsdp_modules")) if model is not None else ()
+    return {
+        id(parameter): FlatShard(wrapper, flat, index)
+        for wrapper in wrappers
+        if (flat := wrapper._flat_param) is not None
+        for index, parameter in enumerate(getattr(flat, "_params", None) or ())
+    }

@@ -17,6 +17,7 @@ from monitorkit.plan.survey import checked_plan
 from monitorkit.runtime.launch import Launch
 from monitorkit.runtime.session import Session
 from monitorkit.runtime.state import check_version
+from monitorkit.sinks.record import new_launch
 from monitorkit.sinks.tensors import ChannelStore
 from monitorkit.sources.readers import Readers
 
@@ -91,7 +92,7 @@ class MonitorOrchestrator(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # Testing after a fit adds to the fit's record; a new fit is a new launch.
         if self._launch is None or stage == "fit":
-            self._launch = Launch(self._root(trainer), self._config.monitors)
+            self._launch = Launch(trainer.strategy.broadcast(new_launch(self._root(trainer))), self._config.monitors)
         if self._session is not None:
             self._session.close()
         self._session = Session(self._config, trainer, pl_module, self._launch)
@@ -104,6 +105,13 @@ class MonitorOrchestrator(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         return self._fit.state() if self._fit else {}
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._session is not None:
+            self._session.on(HOOKS["on_save_checkpoint"], ())
+        # Every rank is here, which is not certain in `state_dict`, so their open periods can be pooled.
+        if self._fit is not None and trainer.world_size > 1 and self.state_key in checkpoint.get("callbacks", ()):
+            checkpoint["callbacks"][self.state_key] = self._fit.state(with_all_ranks=True)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_version(state_dict)

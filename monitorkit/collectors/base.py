@@ -2,12 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from monitorkit.devices import upload
+from monitorkit.distributed.topology import Topology, Unreadable
 from monitorkit.plan.job import Read
 from monitorkit.plan.layers import Layer, current
 from monitorkit.sources.base import Batch, Reader
@@ -43,6 +45,7 @@ class Collector(ABC):
                 for layer in group:
                     self.memberships.setdefault(layer, []).append((read, index))
         self.layers = list(self.memberships)
+        self._spoiled: set[Layer] = set()
         self._filtered = list(dict.fromkeys(x for read in reads if read.trainable is not None for x in read.layers))
         self._trainable = self._trainable_now()
 
@@ -53,10 +56,32 @@ class Collector(ABC):
     def is_outdated(self) -> bool:
         return self._trainable != self._trainable_now()
 
-    def fetch(self, reader: Reader, hook: str, on_failure: OnFailure) -> None:
+    def fetch(self, reader: Reader, topology: Topology, hook: str, on_failure: OnFailure) -> None:
         """Takes what the source holds at this hook."""
         for batch in reader.read(self.layers, self.probe, hook):
+            if topology.has_shards or self.probe.across_ranks:
+                tensors = list(batch.tensors)
+                for i, layer in enumerate(self.layers):
+                    try:
+                        tensors[i] = None if tensors[i] is None else topology.counted(layer, tensors[i], self.probe)
+                    except Unreadable as error:
+                        tensors[i] = None
+                        on_failure(layer, error)
+                batch = Batch(tensors, batch.factor)
             self.offer_all(batch, on_failure)
+
+    def spoil(self, layers: Iterable[Layer]) -> None:
+        """Leaves the groups of these layers without a value in the next `take`: what is left is not their value."""
+        self._spoiled.update(layers)
+
+    def _take_spoiled(self) -> dict[Read, Tensor]:
+        """For each affected read, what to add to its groups' counts. A count of NaN survives every merge."""
+        spoiled, self._spoiled = self._spoiled, set()
+        reads = {read for layer in spoiled for read, _ in self.memberships[layer]}
+        return {
+            read: upload([0.0 if spoiled.isdisjoint(group) else math.nan for group in self.groups[read]], self.device)
+            for read in reads
+        }
 
     def offer_all(self, batch: Batch, on_failure: OnFailure) -> None:
         """Takes a tensor or `None` for each of `layers`. One odd tensor never costs the readings of the others."""

@@ -15,7 +15,8 @@ from monitorkit.plan.layers import Layer
 from monitorkit.stats.summary import Summary, combine
 
 # By the name in the mapping that the function returned, or "" for a bare value: a summary of numbers, or texts.
-ByEntry = dict[str, Any]
+# Under `None` is a summary whose count is NaN for the groups in which the function failed.
+ByEntry = dict[str | None, Any]
 
 
 class Functions(Collector):
@@ -45,13 +46,16 @@ class Functions(Collector):
 
     def take(self) -> dict[Read, ByEntry]:
         returned, self._returned = self._returned, {}
-        return {
-            read: {
+        spoiled = self._take_spoiled()
+        out: dict[Read, ByEntry] = {}
+        for read, groups in self.groups.items():
+            out[read] = {
                 name: self._column([[value for x in group for value in by_layer.get(x, ())] for group in groups])
                 for name, by_layer in returned.items()
             }
-            for read, groups in self.groups.items()
-        }
+            if read in spoiled:
+                out[read][None] = {"count": spoiled[read], "mean": torch.zeros_like(spoiled[read])}
+        return out
 
     def _column(self, groups: list[list[Any]]) -> Summary | list[str | None]:
         if any(isinstance(value, str) for values in groups for value in values):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from monitorkit.collectors.base import Collector, OnFailure
+from monitorkit.distributed.topology import Topology
 from monitorkit.plan.job import Read
 from monitorkit.plan.layers import Layer
 from monitorkit.sources.base import Reader
@@ -20,17 +21,19 @@ class Labels(Collector):
         super().__init__(reads, device)
         self._seen: dict[Layer, list[dict[str, Label]]] = {}
 
-    def fetch(self, reader: Reader, hook: str, on_failure: OnFailure) -> None:
+    def fetch(self, reader: Reader, topology: Topology, hook: str, on_failure: OnFailure) -> None:
         for batch in reader.read(self.layers, self.probe, hook):
             held = reader.held_by_optimizers()
             for layer, tensor in zip(self.layers, batch.tensors, strict=True):
+                if tensor is None and self.probe.source == "grad" and topology.has_gradient(layer):
+                    tensor = layer.pinned if layer.pinned is not None and layer.pinned.requires_grad else None
                 if tensor is not None:
                     self.offer(layer, tensor)
                     self._seen[layer][-1]["in_optimizer"] = None if held is None else id(tensor) in held
 
     def offer(self, layer: Layer, tensor: Tensor, factor: Tensor | None = None, mask: Tensor | None = None) -> None:
         facts: dict[str, Any] = {
-            "shape": str(list(tensor.shape)),
+            "shape": str(list(tensor.shape if layer.whole_shape is None else layer.whole_shape)),
             "dtype": str(tensor.dtype).removeprefix("torch."),
             "device": str(tensor.device),
             "trainable": tensor.requires_grad,

@@ -1,6 +1,6 @@
 """The collector of facts that describe the whole run, such as the loss."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from monitorkit.collectors.base import Collector, OnFailure
 from monitorkit.devices import move, upload
+from monitorkit.distributed.topology import Topology
 from monitorkit.plan.job import Read
 from monitorkit.sources.base import Number, Reader
 from monitorkit.stats.summary import Summary, combine
@@ -23,8 +24,10 @@ class Numbers(Collector):
         super().__init__(reads, device)
         self._found: dict[Read, ByFact] = {}
 
-    def fetch(self, reader: Reader, hook: str, on_failure: OnFailure) -> None:
-        numbers = reader.numbers({fact for read in self.groups for fact in read.fields}, self.probe, hook)
+    def fetch(self, reader: Reader, topology: Topology, hook: str, on_failure: OnFailure) -> None:
+        self._note(reader.numbers({fact for read in self.groups for fact in read.fields}, self.probe, hook))
+
+    def _note(self, numbers: Mapping[str, Number | None]) -> None:
         for read in self.groups:
             summary = partial(self._summary, len(read.groups))
             found = {fact: numbers.get(fact) for fact in read.fields if fact != "count"}
@@ -44,6 +47,8 @@ class Numbers(Collector):
         return {fact: summary() if callable(summary) else summary for fact, summary in found.items()}
 
     def take(self) -> dict[Read, ByFact]:
+        if not self._found:
+            self._note({})
         found, self._found = self._found, {}
         return found
 

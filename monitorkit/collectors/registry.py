@@ -33,10 +33,16 @@ class Collectors:
         self._device = device
         self._cache: dict[tuple[Read, ...], Collector] = {}
 
+    def fresh(self, reads: tuple[Read, ...]) -> Collector:
+        return KINDS[reads[0].probe.kind](reads, self._device)
+
+    def forget(self, reads: tuple[Read, ...]) -> None:
+        self._cache.pop(reads, None)
+
     def serving(self, reads: tuple[Read, ...]) -> Collector:
         collector = self._cache.pop(reads, None)
         if collector is None or collector.is_outdated:
-            collector = KINDS[reads[0].probe.kind](reads, self._device)
+            collector = self.fresh(reads)
         self._cache[reads] = collector
         if len(self._cache) > _MOST_LAYOUTS:
             del self._cache[next(key for key, old in self._cache.items() if not isinstance(old, Features))]

@@ -102,6 +102,8 @@ class Summaries(Collector):
                     pooled[key] = segments.pool(table, fields)
             out[read] = pooled[key] | {"sketch": self._sketches.of(read)} if "sketch" in read.fields else pooled[key]
         self._sketches.clear()
+        for read, spoiled in self._take_spoiled().items():
+            out[read] = out[read] | {"count": out[read]["count"] + spoiled}
         return out
 
     @staticmethod

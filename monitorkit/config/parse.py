@@ -180,6 +180,6 @@ def _misspelt(name: str) -> str:
     """`++monitors.typo.every=1` makes a new, incomplete monitor where the user meant to tune a shipped one."""
     shipped = sorted(file.stem for file in (CONF_DIR / "monitors").glob("*.yaml"))
     if name in shipped:
-        return f" To use the shipped monitor, add +monitors=[{name}]; to drop what is left of it, set monitors.{name}=null."
+        return f" To use the shipped monitor, add +monitors=[{name}]; to drop it, set monitors.{name}=null."
     near = suggest(name, shipped)
     return f" {near}" if near.startswith("Did") else ""

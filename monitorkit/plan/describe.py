@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Sequence
 
 from monitorkit.config.rule import RuleSpec
+from monitorkit.distributed.exchange import bytes_exchanged
 from monitorkit.errors import plural
 from monitorkit.plan.job import Job, Plan
 from monitorkit.plan.survey import Outlook
@@ -42,6 +43,9 @@ def full(plan: Plan, outlooks: Sequence[Outlook]) -> str:
         rows.append((hook, job.label, job.spec.source, f"{len(layers):,}", _frequency(job), f"{len(keys):,}", size))
         details += ["", f"{job.label} at {hook}", _listing("layers", layers), _listing("keys", keys)]
         details += [_listing("rule", [_rule(job.spec.rule)])] if job.spec.rule else []
+        if job.exchanged:
+            sent = bytes_exchanged(job)
+            details.append(_listing("sends", ["a summary per channel" if sent is None else f"{_size(sent)} per rank"]))
         details += [_listing("holds", held)] if (held := _memory(job)) else []
     notes = [*plan.notes, *([_ROUNDING] if any(outlook.job.spec.stage for outlook in outlooks) else [])]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -12,6 +12,8 @@ from monitorkit.stats.catalog import DistributionStat, Fact, Label
 
 # The key of a rule's second read, with a group per layer.
 BLAME = "blame"
+# The key under which the exchange says which rank had the worst data.
+RANK = "rank"
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Probe:
 
     Attributes:
         kind: Which collector takes the tensors.
+        across_ranks: Each rank reads only the elements that it owns, and the results are pooled.
         private_to: The label and hook of the only job that may use this probe.
     """
 
@@ -31,6 +34,7 @@ class Probe:
     mask: str | None = None
     channel_dim: int | str | None = None
     function: UserFunction | None = None
+    across_ranks: bool = False
     private_to: tuple[str, str] | None = None
 
 
@@ -89,6 +93,11 @@ class Job:
     optimizer: int | None
     groups: tuple[str, ...]
     reads: dict[str, Read]
+
+    @cached_property
+    def exchanged(self) -> list[str]:
+        """The keys of the reads that are pooled across ranks."""
+        return [key for key, read in self.reads.items() if read.probe.across_ranks]
 
     @property
     def suspects(self) -> list[Layer]:

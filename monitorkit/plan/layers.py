@@ -30,6 +30,8 @@ class Layer:
         attribute: The tensor's name in its owner; empty for a module.
         aliases: Every name of a shared layer, each with the module that owns it under that name.
         channels_first_ranks: Tensors with one of these numbers of axes have their channels on axis 1.
+        pinned: The tensor to read in place of whatever the owner holds at the moment.
+        whole_shape: The shape of a parameter that sharding has flattened.
     """
 
     name: str
@@ -37,6 +39,8 @@ class Layer:
     attribute: str
     aliases: dict[str, nn.Module] = field(default_factory=dict)
     channels_first_ranks: Sequence[int] = ()
+    pinned: Tensor | None = None
+    whole_shape: Sequence[int] | None = None
 
     def module_name(self, alias: str) -> str:
         return alias.removesuffix(self.attribute).removesuffix(".")
@@ -44,7 +48,7 @@ class Layer:
 
 def current(layers: Sequence[Layer]) -> list[Tensor | None]:
     """The tensor that each layer holds now; a lazy module has none before its first call."""
-    tensors = [getattr(layer.owner, layer.attribute, None) for layer in layers]
+    tensors = [getattr(x.owner, x.attribute, None) if x.pinned is None else x.pinned for x in layers]
     return [None if tensor is None or is_lazy(tensor) else tensor for tensor in tensors]
 
 

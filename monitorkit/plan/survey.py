@@ -7,6 +7,7 @@ from torch import nn
 from torch.optim import LBFGS
 
 from monitorkit.config.spec import Config, Options
+from monitorkit.distributed.planning import distribute
 from monitorkit.errors import ConfigError, Fault, abridge
 from monitorkit.plan.compile import compile_plan
 from monitorkit.plan.job import BLAME, Job, Plan
@@ -27,11 +28,14 @@ def checked_plan(
 ) -> tuple[Plan, list[Outlook]]:
     """The plan for a model, or one `ConfigError` with every fault, whether or not it took the model to see it."""
     faults = list(config.faults)
-    plan = compile_plan(config.monitors, Inventory(model), len(readers.optimizers), faults)
+    inventory = Inventory(model)
+    readers.topology.adopt(inventory)
+    plan = compile_plan(config.monitors, inventory, len(readers.optimizers), faults)
     planned = {job.spec.name: job for job in plan.jobs}
     plan.jobs = [job for job in plan.jobs if job.hook.stage is None or job.hook.stage in stages]
     running = {job.spec.name for job in plan.jobs}
     plan.idle = [name for name in planned if name not in running]
+    distribute(plan, readers.topology, faults)
     outlooks = _survey(plan, readers)
     if any(isinstance(optimizer, LBFGS) for optimizer in readers.optimizers):
         problem = "LBFGS moves the weights between the evaluations of one step, so that cannot be skipped or clipped"

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from monitorkit import compat
 from monitorkit.devices import move
+from monitorkit.distributed.topology import local_part
 from monitorkit.plan.job import Job
 from monitorkit.plan.layers import Layer, current
 from monitorkit.rules.buffers import BufferBackup
@@ -73,7 +74,7 @@ class Guards:
         batches: dict[tuple[tuple[Job, ...], torch.device], list[Tensor]] = {}
         for jobs, parameter in zip(watchers.values(), current(list(watchers)), strict=True):
             if parameter is not None and id(parameter) in held and (gradient := gradient_of(parameter)) is not None:
-                batches.setdefault((tuple(jobs), gradient.device), []).append(gradient)
+                batches.setdefault((tuple(jobs), gradient.device), []).append(local_part(gradient))
         for (watching, device), gradients in batches.items():
             gain = reduce(torch.minimum, (clipping[job] for job in watching))
             compat.foreach_scale(gradients, move(gain.float(), device))

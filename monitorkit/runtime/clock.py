@@ -33,6 +33,10 @@ class Clock:
         elif hook.stage != "train" and hook.name.endswith("epoch_start"):
             self._eval_batch = -1
 
+    @property
+    def is_interrupted(self) -> bool:
+        return self._trainer.interrupted
+
     def is_read(self, hook: Hook) -> bool:
         """False in the micro-batches that a hook passes over. An optimizer's step is never one of them."""
         if hook.stage != "train" or hook.clock != "step" or hook.opens_window:

@@ -83,6 +83,8 @@ class Delivery:
             return
         if any(len(stat.terms) > 1 or str(stat) in ("std", "kurtosis") for stat in job.spec.stats):
             reason += "; or the stat divides by zero"
+        if job.exchanged:
+            reason += "; or it failed on another rank, whose log is in the run's folder"
         # A window's first hooks see the previous step's gradients, and step 0 has no previous step.
         level = logging.DEBUG if job.hook.opens_window and report.step == 0 else logging.WARNING
         text = f"Monitor {job.label} has no value at step {report.step} ({job.hook.name}): {reason}."

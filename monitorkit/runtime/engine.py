@@ -7,9 +7,10 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from monitorkit.devices import home_of, plain_math
+from monitorkit.distributed.exchange import Exchange
 from monitorkit.hooks import HOOKS, STAGES, Hook, hook_name
 from monitorkit.messages import Messages
-from monitorkit.plan.job import Plan
+from monitorkit.plan.job import Job, Plan
 from monitorkit.rules.guards import Guards
 from monitorkit.runtime import state
 from monitorkit.runtime.clock import Clock
@@ -17,6 +18,9 @@ from monitorkit.runtime.delivery import Delivery
 from monitorkit.runtime.dispatcher import Dispatcher
 from monitorkit.runtime.gatherer import Gatherer
 from monitorkit.runtime.outbox import Outbox
+from monitorkit.runtime.reporter import Reporter
+from monitorkit.runtime.tensor_tracks import make_track
+from monitorkit.runtime.track import Track
 from monitorkit.sources import timing
 from monitorkit.sources.readers import Readers
 
@@ -40,7 +44,12 @@ class Engine:
         with plain_math(self._device):
             readers.prepare(plan.jobs)
             gatherer = Gatherer(plan.jobs, readers, messages, self._device)
-            self._dispatcher = Dispatcher(plan, gatherer, self._guards, clock, self._outbox, messages, self._device)
+            exchange = Exchange(readers.topology.rank, self._device)
+            self._reporter = Reporter(gatherer, exchange, self._guards, clock, self._outbox, messages, self._device)
+            self._tracks = [make_track(job, self._period(job), self._device) for job in plan.jobs]
+            self._dispatcher = Dispatcher(
+                self._tracks, gatherer, self._guards, clock, self._reporter, messages, self._device
+            )
         watch = readers.run.stopwatch
         self._marks: dict[str, Callable[[], None]] = {
             "on_train_start": watch.epoch_starts,  # a resumed epoch has no start of its own
@@ -80,14 +89,16 @@ class Engine:
             self._readers.stop_listening()
 
         optimizer = self._readers.optimizers.index(args[0]) if hook.per_optimizer and args else None
-        self._dispatcher.run(hook, optimizer)
+        self._dispatcher.run(hook, optimizer, None if hook.clock == "step" else self._periods_ended(hook))
         if name == "on_before_optimizer_step" and optimizer is not None and self._guards.has_open_window:
             with plain_math(self._device):
                 self._guards.clip(optimizer)
 
+        if name == "on_train_batch_end" and not self._trainer.lightning_module.automatic_optimization:
+            self._dispatcher.explain_missed_hooks()
+
         if hook.clock != "step":
-            self._dispatcher.settle_late()
-            self._close_periods(hook)
+            self._reporter.settle_late()
             self.flush()
         elif name in _BATCH_ENDS and self._outbox and self._clock.is_read(hook):
             with self._messages.guarding("Delivering results"):
@@ -100,7 +111,13 @@ class Engine:
     def _before_batch(self, *_: Any) -> None:
         # Resuming from an epoch's last batch, Lightning may go on to the next epoch without ending that one.
         if self._restored_epoch not in (None, self._trainer.current_epoch):
-            self._dispatcher.close_periods(lambda track: track.period == "epoch", self._clock.train_step - 1)
+            with plain_math(self._device):
+                self._reporter.settle(
+                    {},
+                    [t for t in self._tracks if t.period == "epoch" and t.is_open],
+                    self._clock.train_step - 1,
+                    alone=False,
+                )
         self._restored_epoch = None
         self._readers.loss_scale.on_train_batch_start()
 
@@ -115,43 +132,46 @@ class Engine:
     def _before_step(self, optimizer: Any) -> None:
         index = self._readers.optimizers.index(optimizer)
         self._readers.loss_scale.on_before_optimizer_step(index)
-        self._dispatcher.settle_backward(index)
 
     def _after_batch(self, outputs: Any, *_: Any) -> None:
-        if self._dispatcher.has_late:
-            self._dispatcher.settle_late()
-        self._dispatcher.settle_backward(0 if len(self._readers.optimizers) < 2 else None)
+        if self._reporter.late:
+            self._reporter.settle_late()
         if self._readers.run.awaits_loss:  # manual optimisation, or a step that returned nothing
             self._readers.run.note_loss(outputs.get("loss") if isinstance(outputs, Mapping) else outputs)
         if self._guards.has_open_window and self._clock.is_read(HOOKS["on_train_batch_end"]):
             with plain_math(self._device):
                 self._guards.close_window()
-        if not self._trainer.lightning_module.automatic_optimization:
-            self._dispatcher.explain_missed_hooks()
 
-    def _close_periods(self, hook: Hook) -> None:
-        step = self._clock.train_step
+    def _period(self, job: Job) -> str:
+        """A validation pass within a fit is one report. So is any pass on several ranks, whose batches may differ."""
+        in_evaluation = job.hook.clock == "step" and job.hook.stage != "train"
+        is_one_report = in_evaluation and (self._clock.fitting or job.exchanged)
+        return "epoch" if is_one_report and job.spec.over == "step" else job.spec.over
+
+    def _periods_ended(self, hook: Hook) -> Callable[[Track], bool] | None:
         if hook.name in _EPOCH_ENDS:
-            self._dispatcher.close_periods(lambda t: t.period == "epoch" and t.job.hook.stage == hook.stage, step)
-        elif hook.name in ("on_exception", hook_name(self._clock.main_stage, "end")):
-            self._dispatcher.close_periods(lambda t: True, step)
+            return lambda track: track.period == "epoch" and track.job.hook.stage == hook.stage
+        if hook.name in ("on_exception", hook_name(self._clock.main_stage, "end")):
+            return lambda track: track.is_open or track.period == "run"
+        return None
 
-    def state(self) -> dict[str, Any]:
-        self._dispatcher.settle_late()
+    def state(self, with_all_ranks: bool) -> dict[str, Any]:
+        self._reporter.settle_late()
         self.flush()
+        pooled = self._reporter.open_periods(self._tracks) if with_all_ranks else {}
         with plain_math(self._device):
             skipped = self._readers.loss_scale.skipped_steps()
             return {
                 "step": self._clock.steps_done,
                 "epoch": self._trainer.current_epoch,
                 "skipped_steps": 0 if skipped is None else int(skipped),
-                "tracks": state.save_tracks(self._dispatcher.tracks),
+                "tracks": state.save_tracks(self._tracks, pooled),
             }
 
     def restore(self, saved: dict[str, Any]) -> None:
         self._restored_epoch = saved["epoch"]
         self._readers.loss_scale.skips_so_far += saved["skipped_steps"]
-        state.restore_tracks(self._dispatcher.tracks, saved["tracks"], self._device)
+        state.restore_tracks(self._tracks, saved["tracks"], self._device, self._readers.topology.rank)
 
     def close(self) -> None:
         self._guards.close()

@@ -54,11 +54,15 @@ class Gatherer:
         if self._listening.setdefault(collector, n) != n:
             collector.take()  # left over from a window that was cut short
             self._listening[collector] = n
-        self._readers.activations.listen(collector.probe, collector.layers, batch, partial(self._offer, collector))
+        try:
+            self._readers.activations.listen(collector.probe, collector.layers, batch, partial(self._offer, collector))
+        except Exception:
+            collector.spoil(collector.layers)
+            raise
 
     def is_late(self, job: Job) -> bool:
         """Whether the job has times that can only be read once the device has caught up."""
-        return self._readers.run.stopwatch.uses_events and job in self._timed
+        return self._readers.run.stopwatch.uses_events and job in self._timed and not job.exchanged
 
     def completed(self, job: Job, collected: Collected) -> Collected:
         if job not in self._timed:
@@ -79,32 +83,46 @@ class Gatherer:
         start = timing.clock()
         try:
             with plain_math(tensor.device):
-                collector.offer(layer, tensor, factor, mask)
+                topology = self._readers.topology
+                is_plain = collector.probe.kind == "labels" or not (topology.has_shards or collector.probe.across_ranks)
+                if (counted := tensor if is_plain else topology.counted(layer, tensor, collector.probe)) is not None:
+                    collector.offer(layer, counted, factor, mask)
         except Exception as error:
             self._layer_failed(collector, layer, error)
         if self._stage == "train":
             self._readers.run.stopwatch.own_secs += timing.clock() - start
 
     def gather(self, jobs: Sequence[Job]) -> dict[Job, Collected]:
-        """What was collected for each job. The jobs share a hook; one whose source failed is left out."""
+        """What was collected for each of a hook's jobs. A failure leaves the same layout, with no values in it."""
         found: dict[Read, Any] = {}
         for probe, reads in _by_probe(jobs).items():
-            with self._messages.guarding_jobs(self._owner[read] for read in reads):
-                collector = self._collectors.serving(reads)
-                self._listening.pop(collector, None)
-                collector.fetch(self._readers[probe.source], jobs[0].hook.name, partial(self._layer_failed, collector))
+            collector = self._collectors.serving(reads)
+            self._listening.pop(collector, None)
+            try:
+                on_failure = partial(self._layer_failed, collector)
+                collector.fetch(self._readers[probe.source], self._readers.topology, jobs[0].hook.name, on_failure)
                 found |= collector.take()
+            except Exception as error:
+                self._messages.job_failed([self._owner[read] for read in reads], error)
+                self._collectors.forget(reads)
+                found |= self._nothing(reads, spoiled=True)
         if unchecked := self._unchecked.intersection(jobs):
             self._unchecked -= unchecked
             self._name_silent_layers(job for job in jobs if job in unchecked)
-        return {
-            job: {key: found[read] for key, read in job.reads.items()}
-            for job in jobs
-            if all(read in found for read in job.reads.values())
-        }
+        return {job: {key: found[read] for key, read in job.reads.items()} for job in jobs}
+
+    def nothing_for(self, job: Job) -> Collected:
+        """What a rank that had no reading brings to an exchange."""
+        return {key: self._nothing((read,), spoiled=False)[read] for key, read in job.reads.items()}
+
+    def _nothing(self, reads: tuple[Read, ...], spoiled: bool) -> dict[Read, Any]:
+        collector = self._collectors.fresh(reads)
+        collector.spoil(collector.layers if spoiled else ())
+        return collector.take()
 
     def _name_silent_layers(self, jobs: Iterable[Job]) -> None:
         heard = self._readers.activations.heard
+        here = " on this rank" * (self._readers.topology.world > 1)
         for job in jobs:
             spec = job.spec
             layers = job.own_read.layers
@@ -112,11 +130,12 @@ class Gatherer:
             if silent:
                 text = (
                     f"Monitor {spec.name} got no {spec.source} from {abridge(silent, 8)} in its first reading: "
-                    "not called, or no such floating tensor there. They are read if that changes."
+                    f"not called{here}, or no such floating tensor there. They are read if that changes."
                 )
                 self._messages.once(text, topic=(spec.name, "silent", *silent))
 
     def _layer_failed(self, collector: Collector, layer: Layer, error: Exception) -> None:
+        collector.spoil([layer])
         jobs = [self._owner[read] for read, _ in collector.memberships[layer]]
         self._messages.job_failed(jobs, error, layer.name)
 

@@ -28,7 +28,10 @@ def measure(job: Job, collected: Collected, device: torch.device) -> dict[str, C
         assert isinstance(stat, DistributionStat)
         if key not in distributions:
             distributions[key] = Sorted(collected[key], device) if job.spec.exact else Sketched(collected[key])
-        return Reading(stat.compute(distributions[key]), distributions[key].count > 0)
+        return Reading(
+            stat.compute(distributions[key]),
+            (distributions[key].count > 0) & (job.spec.exact or collected[key]["count"] > 0),
+        )
 
     columns: dict[str, Column] = {}
     for key, expression in job.spec.plain_stats.items():
@@ -37,7 +40,7 @@ def measure(job: Job, collected: Collected, device: torch.device) -> dict[str, C
             columns[key] = collected[read_key(job.spec, terms[0])][stat.name]
         elif isinstance(stat, UserStat):
             for entry, column in collected[read_key(job.spec, terms[0])].items():
-                if stat.entry in (None, entry):
+                if entry is not None and stat.entry in (None, entry):
                     name = f"{stat.function.name}.{entry}" if entry else stat.function.name
                     columns[name] = column if isinstance(column, list) else _mean(column)
         elif not isinstance(stat, Finding):

@@ -123,13 +123,13 @@ class Session:
             for fault in faults:
                 self._messages.once(f"At {hook.name} the model may not be built yet: {fault}")
 
-    def state(self) -> dict[str, Any]:
+    def state(self, with_all_ranks: bool = False) -> dict[str, Any]:
         if self._engine is None or self.resumed is not None:
             return self.resumed or {}
         return {
             "version": state.VERSION,
             "launch": str(self._launch.folder),
-            **self._engine.state(),
+            **self._engine.state(with_all_ranks and not self._trainer.interrupted),
             "last_seen": dict(self._delivery.last_seen),
         }
 

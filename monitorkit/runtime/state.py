@@ -1,6 +1,6 @@
 """monitorkit's part of a Lightning checkpoint: plain containers and tensors, so that `weights_only` loads it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -36,18 +36,22 @@ def _subject(track: Track) -> dict[str, object]:
     return {field: spec[field] for field in fields} | {"select": job.own_read.probe.select, "groups": list(job.groups)}
 
 
-def save_tracks(tracks: Sequence[Track]) -> dict[str, Any]:
-    states = {_name(track): {"subject": _subject(track), **state} for track in tracks if (state := track.state())}
+def save_tracks(tracks: Sequence[Track], pooled: Mapping[Track, Any]) -> dict[str, Any]:
+    states = {
+        _name(track): {"subject": _subject(track), **state}
+        for track in tracks
+        if (state := track.state(pooled.get(track)))
+    }
     return move_data_to_device(states, CPU)
 
 
-def restore_tracks(tracks: Sequence[Track], saved: dict[str, Any], device: torch.device) -> None:
+def restore_tracks(tracks: Sequence[Track], saved: dict[str, Any], device: torch.device, rank: int) -> None:
     """Monitors that are new, or that now watch something else, start afresh."""
     changed = []
     for track in tracks:
         if state := saved.get(_name(track)):
             if state["subject"] == _subject(track):
-                track.restore(move_data_to_device(state, device))
+                track.restore(move_data_to_device(state, device), rank == 0)
             else:
                 changed.append(track.job.label)
     if changed:

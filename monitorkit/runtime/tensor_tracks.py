@@ -49,7 +49,7 @@ class ChannelTrack(Track):
 class FeatureTrack(Track):
     """A job that keeps whole tensors."""
 
-    def state(self) -> dict[str, Any]:
+    def state(self, pooled: Collected | None = None) -> dict[str, Any]:
         """Features are too large for a checkpoint."""
         return {}
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from monitorkit.collectors.registry import KINDS
 from monitorkit.config.functions import UserStat
 from monitorkit.config.rule import RuleSpec
-from monitorkit.plan.job import BLAME, Job
+from monitorkit.plan.job import BLAME, RANK, Job
 from monitorkit.rules.rule import Rule
 from monitorkit.runtime.measuring import Collected, Column, measure
 from monitorkit.runtime.reports import Result
@@ -33,7 +33,9 @@ class Track:
         self.period = period
         self.last_read: int | None = None
         self._device = device
-        self._pooled: Collected = {}
+        self.is_open = False
+        self.is_in_evaluation = job.hook.clock == "step" and job.hook.stage != "train"
+        self.pooled: Collected = {}
         self._sums: dict[Any, tuple[Tensor, Tensor]] = {}  # the sum and the number of the readings, for `reduce: mean`
         self._histories: dict[str, History] = {}
         self.once_per_step = job.hook.stage == "train" and job.hook.clock == "step"
@@ -54,6 +56,7 @@ class Track:
 
     def report(self, collected: Collected, step: int, overflowed: Tensor | None = None) -> Result:
         result = self._decide(self._measure(collected), step, overflowed)
+        result.rank = collected.get(RANK)
         if BLAME in collected:
             summary = collected[BLAME]
             sizes = torch.stack([summary[field] for field in self.job.reads[BLAME].fields if field != "count"]).sum(0)
@@ -79,38 +82,49 @@ class Track:
         zeros = torch.zeros(len(self.job.groups), dtype=torch.float64, device=self._device)
         return Reading(zeros, zeros.bool())
 
+    @property
+    def pools_locally(self) -> bool:
+        """Pooled summaries can wait for the end of the period to meet the other ranks'; a mean of readings cannot."""
+        return self.period != "step" and (self.job.spec.reduce == "pool" or self.is_in_evaluation)
+
     def pool(self, collected: Collected) -> None:
         """Adds a reading to the open period."""
-        if self.job.spec.reduce == "mean":
+        self.is_open = True
+        if self.job.spec.reduce == "mean" and not (self.job.exchanged and self.is_in_evaluation):
             for key, column in self._measure(collected).items():
                 value, known = self._numbers(column)
                 total, count = self._sums.get(key, (0.0, 0))
                 self._sums[key] = total + value.where(known, 0.0), count + known.long()
-        elif self._pooled:
+        elif self.pooled:
             pools = {key: KINDS[read.probe.kind].pool for key, read in self.job.reads.items()}
-            self._pooled = {key: pools[key](self._pooled[key], new) for key, new in collected.items()}
+            self.pooled = {key: pool(self.pooled[key], collected[key]) for key, pool in pools.items()}
         else:
-            self._pooled = collected
+            self.pooled = collected
 
     def close_period(self, step: int) -> Result | None:
-        pooled, sums, self._pooled, self._sums = self._pooled, self._sums, {}, {}
+        pooled, sums, self.pooled, self._sums, self.is_open = self.pooled, self._sums, {}, {}, False
         if sums:
             means: Columns = {key: Reading(total / count, count > 0) for key, (total, count) in sums.items()}
             return self._decide(means, step, None)
         return self.report(pooled, step) if pooled else None
 
-    def state(self) -> dict[str, Any]:
-        """Empty for a job that remembers nothing."""
+    def state(self, pooled: Collected | None = None) -> dict[str, Any]:
+        """Empty for a job that remembers nothing.
+
+        Args:
+            pooled: For a job that is pooled across ranks, the open period of them all. This rank's alone is not saved.
+        """
         state: dict[str, Any] = {}
         if self._histories:
             state["histories"] = {key: history.state() for key, history in self._histories.items()}
         if self._rule is not None:
             state["rule"] = {"stat": self._rule.spec.stat, **self._rule.state()}
-        if self._pooled or self._sums:
-            state["open"] = {"pooling": self._pooling(), "pooled": self._pooled, "sums": self._sums}
+        pooled = pooled if self.job.exchanged else self.pooled
+        if pooled or self._sums:
+            state["open"] = {"pooling": self._pooling(), "pooled": pooled or {}, "sums": self._sums}
         return state
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: dict[str, Any], is_first_rank: bool) -> None:
         """Takes over the parts of a saved state that still apply."""
         wanted = [stat.plain.key for stat in self.job.spec.stats if stat.history]
         for key, saved in state.get("histories", {}).items():
@@ -119,7 +133,9 @@ class Track:
         if self._rule is not None and state.get("rule", {}).get("stat") == self._rule.spec.stat:
             self._rule.restore(state["rule"])
         if "open" in state and state["open"]["pooling"] == self._pooling():
-            self._pooled, self._sums = state["open"]["pooled"], state["open"]["sums"]
+            self.is_open, self._sums = True, state["open"]["sums"]
+            if is_first_rank or not self.job.exchanged:
+                self.pooled = state["open"]["pooled"]
 
     def _pooling(self) -> list[object]:
         return [self.period, self.job.spec.reduce, list(self.job.spec.plain_stats), list(self.job.reads)]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from monitorkit import compat
+from monitorkit.devices import home_of
 from monitorkit.plan.job import Job, Probe
 from monitorkit.plan.layers import Layer
 from monitorkit.sources.base import Reader
@@ -27,7 +28,8 @@ class Recipient(Protocol):
 class Activations(Reader):
     """Hooks exist only during due batches, so idle steps, checkpoints and copies of the model never meet them."""
 
-    def __init__(self, loss_scale: LossScale) -> None:
+    def __init__(self, loss_scale: LossScale, data_parallel: int) -> None:
+        self._data_parallel = data_parallel
         self._loss_scale = loss_scale
         self._taps: dict[str | None, dict[_Site, Tap]] = {}  # by stage
         self._attached: Iterable[Tap] = ()
@@ -74,12 +76,21 @@ class Activations(Reader):
     def _hear(self, site: _Site, tensor: Tensor) -> None:
         if recipients := self._recipients.get(site):
             self.heard.add(site)
-            factor = self._loss_scale.factor(None, "backward") if site[0] == "output_grad" else None
+            factor = self._gradient_factor(tensor) if site[0] == "output_grad" else None
             for recipient, mask in recipients:
                 if tensor.is_nested:  # the padding is gone already
                     recipient(site[2], torch.cat(tensor.unbind()), factor, None)
                 else:
                     recipient(site[2], tensor, factor, mask)
+
+    def _gradient_factor(self, gradient: Tensor) -> Tensor | None:
+        """Each rank differentiates the mean over its own samples, and the loss is the mean over all of them."""
+        factor = self._loss_scale.factor(None, "backward")
+        if self._data_parallel == 1:
+            return factor
+        if factor is None:
+            factor = torch.ones((), dtype=torch.float64, device=home_of(gradient.device))
+        return factor / self._data_parallel
 
     def why_empty(self, hook: str) -> str:
         return "the selected modules did not run, or gave no finite element in the selected tensor"

@@ -7,6 +7,7 @@ from lightning.pytorch import Trainer
 
 from monitorkit import compat
 from monitorkit.devices import CPU
+from monitorkit.distributed.topology import Topology
 from monitorkit.plan.job import Job
 from monitorkit.sources.activations import Activations
 from monitorkit.sources.base import Reader
@@ -28,7 +29,8 @@ class Readers:
         self._timing = ExitStack()
         self.is_timed = False
         self.loss_scale = LossScale(scaler, self.optimizers, device)
-        self.activations = Activations(self.loss_scale)
+        self.topology = Topology(trainer)
+        self.activations = Activations(self.loss_scale, self.topology.data_parallel)
         self.run = RunFacts(self.optimizers, self.loss_scale, device)
         self.metrics = Metrics(trainer)
         self._by_source: dict[str, Reader] = {

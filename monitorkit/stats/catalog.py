@@ -145,7 +145,7 @@ _STATS = [
         "fourth standardised moment, 3 for a normal distribution",
         ("mean", "m2", "m3", "m4"),
         lambda s: s["count"] * s["m4"] / s["m2"] ** 2,
-        defined=lambda s: ~(s["m2"] <= 0),
+        defined=lambda s: (s["count"] > 0) & ~(s["m2"] <= 0),
     ),
     Stat("min", "smallest value", ("min",), lambda s: s["min"]),
     Stat("max", "largest value", ("max",), lambda s: s["max"]),

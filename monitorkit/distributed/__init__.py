@@ -1,0 +1,1 @@
+"""The same numbers on any number of devices: who owns which elements, and how their summaries are pooled."""

@@ -1,0 +1,161 @@
+"""Pooling a hook's readings across ranks, in a layout that does not depend on what happened on any of them."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from monitorkit.config.functions import UserStat
+from monitorkit.devices import upload
+from monitorkit.distributed.reduce import all_max, all_merge
+from monitorkit.plan.job import BLAME, RANK, Job, Read, read_key
+from monitorkit.sources.catalog import SOURCES
+from monitorkit.stats.distribution import BUCKETS
+from monitorkit.stats.summary import Summary, empty, peaks
+
+# A module's widths are agreed on in a table with a slot per remainder by this prime.
+_WIDTH_SLOTS = 61
+# The most named values that a user's function can have pooled.
+_ENTRY_SLOTS = 16
+_RANK_BITS = 20
+
+# The summaries that stand for a collector's result, and the way back from their merged counterparts.
+Packed = tuple[list[Summary], Callable[[list[Summary]], Any]]
+
+
+class Exchange:
+    def __init__(self, rank: int, device: torch.device) -> None:
+        self._rank = rank
+        self._device = device
+        self._slots: dict[Read, dict[str, int]] = {}
+
+    def pool(self, items: Sequence[tuple[Job, dict[str, Any]]]) -> list[dict[str, Any]]:
+        """The same for the whole world, in two collectives, or three if there are channels."""
+        reads = [(i, job, key) for i, (job, _) in enumerate(items) for key in job.exchanged]
+        results = [dict(collected) for _, collected in items]
+        if not reads:
+            return results
+        channels = [
+            (job.reads[key], results[i][key]) for i, job, key in reads if job.reads[key].probe.kind == "channels"
+        ]
+        widths = self._agree_on_widths(channels)
+        packed = {(i, key): self._pack(job, job.reads[key], results[i][key], widths) for i, job, key in reads}
+        for i, (job, collected) in enumerate(items):
+            if (badness := _badness(job, collected)) is not None:
+                packed[i, RANK] = self._pack_rank(badness)
+        merged = iter(all_merge([summary for summaries, _ in packed.values() for summary in summaries]))
+        for (i, key), (summaries, unpack) in packed.items():
+            results[i][key] = unpack([next(merged) for _ in summaries])
+        return results
+
+    def _agree_on_widths(self, channels: list[tuple[Read, Any]]) -> dict[Read, list[tuple[int, int]]]:
+        """A rank on which a module never ran does not know how wide it is. This reads the device from the host."""
+        if not channels:
+            return {}
+        table = []
+        for read, found in channels:
+            slots = [0] * (len(read.groups) * _WIDTH_SLOTS)
+            for group, width in sorted(found):
+                slots[group * _WIDTH_SLOTS + width % _WIDTH_SLOTS] = width
+            table += slots
+        agreed = iter(all_max(upload(table, self._device)).view(-1, _WIDTH_SLOTS).tolist())
+        return {
+            read: [(group, int(width)) for group in range(len(read.groups)) for width in next(agreed) if width]
+            for read, _ in channels
+        }
+
+    def _pack(self, job: Job, read: Read, found: Any, widths: dict[Read, list[tuple[int, int]]]) -> Packed:
+        kind = read.probe.kind
+        if kind == "channels":
+            keys = widths[read]
+            summaries = [found.get(key) or empty(read.fields, key[1:], self._device) for key in keys]
+            return summaries, lambda merged: dict(zip(keys, merged, strict=True))
+        if kind == "numbers":
+            return list(found.values()), lambda merged: dict(zip(found, merged, strict=True))
+        if kind == "checksums":
+            summary = {"count": found["changes"], "max": found["count"]}
+            return [summary], lambda merged: found | {"changes": merged[0]["count"], "count": merged[0]["max"]}
+        if kind == "function":
+            return self._pack_entries(job, read, found)
+        return [found], lambda merged: merged[0]
+
+    def _pack_entries(self, job: Job, read: Read, found: dict[str | None, Any]) -> Packed:
+        """Names do not travel: each has the slot of its first appearance, and a hash tells if the ranks disagree."""
+        if read not in self._slots:
+            tested = job.spec.expression(job.spec.rule.stat) if job.spec.rule else None
+            is_tested = tested and isinstance(tested.stat, UserStat) and tested.stat.function == read.probe.function
+            self._slots[read] = {tested.stat.entry or "": 0} if is_tested else {}  # type: ignore[union-attr]
+        slots = self._slots[read]
+        for name, column in found.items():
+            if name is not None and isinstance(column, dict) and len(slots) < _ENTRY_SLOTS:
+                slots.setdefault(name, len(slots))
+        nothing = empty(("count", "mean", "min", "max"), (len(read.groups),), self._device)
+        failed = found.get(None, nothing)["count"]
+        summaries = [nothing | {"count": failed}] * _ENTRY_SLOTS
+        for name, slot in slots.items():
+            column = found[name] if isinstance(found.get(name), dict) else nothing
+            tag = torch.full_like(failed, zlib.crc32(name.encode()))
+            summaries[slot] = {"count": column["count"] + failed, "mean": column["mean"], "min": tag, "max": tag}
+
+        def unpack(merged: list[Summary]) -> dict[str | None, Any]:
+            texts = {name: column for name, column in found.items() if isinstance(column, list)}
+            pooled = {name: merged[slot] for name, slot in slots.items()}
+            agreed = {
+                name: {"count": s["count"] * (s["min"] == s["max"]), "mean": s["mean"]} for name, s in pooled.items()
+            }
+            return dict([*agreed.items(), *texts.items()])
+
+        return summaries, unpack
+
+    def _pack_rank(self, badness: Tensor) -> Packed:
+        """The rank goes in the low bits of a maximum, once counted from each end, so that a tie shows."""
+        span = 1 << _RANK_BITS
+        order = badness.float().clamp(min=0).view(torch.int32).double() * span
+        keys = torch.stack([order + self._rank, order + (span - 1 - self._rank)])
+
+        def unpack(merged: list[Summary]) -> Tensor:
+            highest, flipped = merged[0]["max"] % span
+            return torch.where(highest == span - 1 - flipped, highest, -1).long()
+
+        return [{"count": torch.zeros_like(keys), "max": keys}], unpack
+
+
+def _badness(job: Job, collected: dict[str, Any]) -> Tensor | None:
+    """How bad this rank's own batch was, for a rule on data that no other rank sees."""
+    rule = job.spec.rule
+    stat = job.spec.expression(rule.stat) if rule else None
+    if not rule or not stat or not job.exchanged or rule.below is not None:
+        return None
+    layers, key = SOURCES[job.spec.source].layers, read_key(job.spec, stat.terms[0])
+    if layers == "whole" and key.endswith(":numbers"):
+        sizes = [collected[key][stat.stat.name]["mean"]]
+    elif layers == "module" and key.endswith(":summary"):
+        summary = collected.get(BLAME, collected[key])
+        sizes = [
+            value.abs().where(summary["count"] > 0, 0.0) for f, value in summary.items() if f not in ("count", "sketch")
+        ]
+    else:
+        return None
+    return torch.cat(sizes).nan_to_num(torch.inf, torch.inf).amax() if sizes else None
+
+
+def bytes_exchanged(job: Job) -> int | None:
+    """What each rank sends per report, whatever their number; `None` where that depends on the layers' widths."""
+    values = 0
+    for read in (job.reads[key] for key in job.exchanged):
+        kind = read.probe.kind
+        if kind == "channels":
+            return None
+        fields = {
+            "numbers": ("count", "mean"),
+            "checksums": ("count", "max"),
+            "function": ("count", "mean", "min", "max"),
+        }
+        summary = empty(fields.get(kind, read.fields), (1,), torch.device("cpu"))
+        copies = {"numbers": len(read.fields) - 1, "function": _ENTRY_SLOTS}.get(kind, 1)
+        maxima = peaks(summary)
+        sums = sum(field not in maxima or field == "mean" or field.startswith("norm") for field in summary)
+        values += len(read.groups) * copies * (2 * len(maxima) + sums + (BUCKETS - 1) * ("sketch" in summary))
+    return 8 * values

@@ -1,0 +1,75 @@
+"""Fitting a plan to the strategy: which reads are pooled across ranks, and which cannot give a true value."""
+
+from dataclasses import replace
+
+from monitorkit.distributed.topology import Topology, why_needs_whole
+from monitorkit.errors import Fault, abridge
+from monitorkit.plan.job import Job, Plan, Read
+from monitorkit.plan.layers import current
+from monitorkit.sources.catalog import SOURCES
+
+_SAME_ON_ALL_RANKS = {"count", "lr", "loss_scale", "skipped_steps"}
+
+
+def distribute(plan: Plan, topology: Topology, faults: list[Fault]) -> None:
+    """An observer that cannot work is switched off with a note. A guard that cannot work is a fault."""
+    jobs = []
+    for job in plan.jobs:
+        spec = job.spec
+        if problem := next(filter(None, (_problem(job, read, topology) for read in job.reads.values())), None):
+            if spec.rule is not None and spec.rule.is_guard:
+                faults.append(Fault(spec.path("then"), list(spec.actions), f"this guard cannot work: {problem}"))
+            else:
+                plan.notes.append(f"{spec.name} is off: {problem}")
+            continue
+        if spec.kind == "features" and topology.data_parallel > 1:
+            plan.notes.append(f"{spec.name} keeps the features of rank 0's batches only")
+        if topology.world > 1:
+            reads = {
+                key: replace(read, probe=replace(read.probe, across_ranks=_differs(job, read, topology)))
+                for key, read in job.reads.items()
+            }
+            job = replace(job, reads=reads)
+        jobs.append(job)
+    plan.jobs, plan.notes = jobs, list(dict.fromkeys(plan.notes))
+
+
+def _differs(job: Job, read: Read, topology: Topology) -> bool:
+    """Whether the ranks have to meet: to get the whole value, or so that a rule sees the same one on each."""
+    probe, has_rule = read.probe, job.spec.rule is not None
+    if probe.kind in ("labels", "features", "values"):
+        return False
+    if probe.kind == "numbers":
+        return bool({"loss", "value"} & {*read.fields}) or (has_rule and not {*read.fields} <= _SAME_ON_ALL_RANKS)
+    layers = SOURCES[probe.source].layers
+    if layers == "module" or any(map(topology.is_split, read.layers)):
+        return True
+    # Only DDP promises equal weights and gradients. Buffers are rank 0's, which is what DDP broadcasts.
+    return has_rule and (topology.has_shards or layers == "buffer" or probe.kind == "function")
+
+
+def _problem(job: Job, read: Read, topology: Topology) -> str | None:
+    probe, layers = read.probe, SOURCES[read.probe.source].layers
+    if any(cls.__name__ == "DeepSpeedStrategy" for cls in type(topology.strategy).__mro__):
+        is_partitioned = layers == "parameter" and any(hasattr(tensor, "ds_id") for tensor in current(read.layers))
+        if probe.source in ("grad", "output_grad") or is_partitioned or job.spec.changes_step:
+            return (
+                "DeepSpeed keeps the gradients, the step and ZeRO-3's weights to itself. "
+                "Activations, the loss and metrics can be watched; for the rest use FSDP or DDP"
+            )
+    if layers == "parameter" and any(layer.attribute == "_flat_param" for layer in read.layers):
+        return "FSDP has merged the parameters into flat ones with no names; use FSDPStrategy(use_orig_params=True)"
+    split = [layer for layer in read.layers if topology.is_split(layer)]
+    if probe.kind == "values" and (split or (topology.world > 1 and (layers == "module" or job.spec.rule))):
+        return "exact percentiles would need every element on one rank; without `exact` they are within 1%"
+    if probe.kind == "labels":
+        return None
+    if split and (problem := why_needs_whole(probe)):
+        return f"{abridge([layer.name for layer in split], 2)} is sharded, so {problem}"
+    if probe.channel_dim is not None and any(map(topology.is_flat, read.layers)):
+        return "FSDP flattens the parameters, which leaves them no channels; FSDP2 keeps their shapes"
+    if job.spec.reduce == "mean" and job.hook.clock == "step" and job.hook.stage != "train" and topology.world > 1:
+        is_mean_anyway = probe.kind in ("numbers", "function")
+        if _differs(job, read, topology) and not is_mean_anyway:
+            return "ranks may have different numbers of batches here, so they meet only once; use `reduce: pool`"
+    return None

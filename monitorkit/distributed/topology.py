@@ -1,0 +1,127 @@
+"""Which elements of a tensor this rank counts, so that over all ranks each is counted once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from monitorkit import compat
+from monitorkit.distributed.regions import TENSOR_PARALLEL, Regions
+from monitorkit.plan.job import Probe
+from monitorkit.plan.layers import Inventory, Layer, current
+from monitorkit.sources.catalog import SOURCES
+
+
+class Unreadable(Exception):
+    """No true value can be had from this tensor. The message says what works instead."""
+
+
+def is_dtensor(tensor: object) -> bool:
+    return hasattr(tensor, "placements")  # importing the class takes longer than a single-device run should pay
+
+
+def local_part(tensor: Any) -> Tensor:
+    return tensor.to_local() if is_dtensor(tensor) else tensor
+
+
+def why_needs_whole(probe: Probe) -> str | None:
+    """What to do about a probe that cannot work on a part of a tensor."""
+    if probe.kind == "function" or probe.transform not in (None, "abs", "square"):
+        return "a function would see only a shard; use the built-in stats, which pool across shards"
+    if probe.kind == "features":
+        return "only a shard could be saved; save a checkpoint, or watch a layer that is not sharded"
+    return None
+
+
+class Topology:
+    """
+    Attributes:
+        data_parallel: The number of ranks that see different batches.
+        has_shards: Whether any parameter is not a plain, whole tensor.
+    """
+
+    def __init__(self, trainer: Trainer | None = None) -> None:
+        is_group = trainer is not None and trainer.world_size > 1 and dist.is_available() and dist.is_initialized()
+        self.world, self.rank = (dist.get_world_size(), dist.get_rank()) if is_group else (1, 0)
+        self.strategy = trainer.strategy if trainer else None
+        mesh = compat.device_mesh(self.strategy)
+        is_tensor_parallel = mesh is not None and TENSOR_PARALLEL in (mesh.mesh_dim_names or ())
+        self._tensor_parallel = mesh[TENSOR_PARALLEL].size() if is_tensor_parallel else 1
+        self._first_of_batch = not is_tensor_parallel or mesh.get_local_rank(TENSOR_PARALLEL) == 0
+        self.data_parallel = self.world // self._tensor_parallel
+        self.has_shards = False
+        self._flat: dict[Layer, compat.FlatShard] = {}
+        self._regions: Regions | None = None
+
+    def adopt(self, inventory: Inventory) -> None:
+        """Learns how the model is sharded, and pins its sharded parameters: wrappers swap them out during a batch."""
+        flat = compat.flat_shards(getattr(self.strategy, "model", None))
+        for layer, parameter in zip(inventory.parameter, current(inventory.parameter), strict=True):
+            if is_dtensor(parameter) or id(parameter) in flat:
+                self.has_shards = True
+                layer.pinned = parameter
+            if id(parameter) in flat:
+                self._flat[layer] = flat[id(parameter)]
+                layer.whole_shape = self._flat[layer].shape
+        if self._tensor_parallel > 1:
+            self._regions = Regions(inventory.module)
+
+    def is_split(self, layer: Layer) -> bool:
+        """Whether no single rank has all of this parameter."""
+        if layer in self._flat:
+            return self._flat[layer].is_split
+        return bool(_split_dims(layer.pinned))
+
+    def is_flat(self, layer: Layer) -> bool:
+        return layer in self._flat
+
+    def counted(self, layer: Layer, tensor: Any, probe: Probe) -> Tensor | None:
+        """The elements that this rank counts, or `None`. Raises `Unreadable` on all ranks alike."""
+        is_activation = SOURCES[probe.source].layers == "module"
+        if is_dtensor(tensor):
+            _check(tensor, probe)
+            mesh, placements = tensor.device_mesh, tensor.placements
+            is_first = not any(p.is_replicate() and mesh.get_local_rank(dim) for dim, p in enumerate(placements))
+            # A parameter on a part of the world has copies on the other parts; their activations are other samples.
+            owns = is_first and (is_activation or 0 in mesh.mesh.flatten().tolist())
+            tensor = tensor.to_local()
+        elif is_activation:
+            if self._regions is not None and self._regions.is_slice(layer, tensor, probe.source):
+                raise Unreadable(
+                    "inside a tensor-parallel region each rank has only a slice of it. Watch the enclosing block, "
+                    "or parallelise with use_local_output=False so that it is a DTensor"
+                )
+            owns = self._first_of_batch
+        elif shard := self._flat.get(layer):
+            owns = shard.is_first_copy
+            if probe.source == "param":
+                tensor = shard.weights()
+            elif shard.is_split and tensor.numel() != shard.numel:
+                raise Unreadable("FSDP has not sharded this gradient yet; read it at on_before_optimizer_step")
+        else:
+            owns = self.rank == 0
+        return tensor if owns or not probe.across_ranks else None
+
+    def has_gradient(self, layer: Layer) -> bool:
+        """Whether another rank has a gradient for a flat parameter of which this one has no elements."""
+        return layer in self._flat and self._flat[layer].has_gradient()
+
+
+def _split_dims(tensor: Any) -> Sequence[int]:
+    if not is_dtensor(tensor):
+        return ()
+    placed = enumerate(tensor.placements)
+    return [p.dim for i, p in placed if hasattr(p, "dim") and tensor.device_mesh.size(i) > 1]
+
+
+def _check(tensor: Any, probe: Probe) -> None:
+    if any(p.is_partial() and tensor.device_mesh.size(i) > 1 for i, p in enumerate(tensor.placements)):
+        raise Unreadable("it is a sum that is still spread over the ranks (Partial); leave it out with `exclude`")
+    if dims := _split_dims(tensor):
+        if problem := why_needs_whole(probe):
+            raise Unreadable(problem)
+        channel = -1 if probe.channel_dim == "auto" else probe.channel_dim
+        if isinstance(channel, int) and channel % tensor.dim() in dims:
+            raise Unreadable("its channels are split over the ranks; keep another axis, or watch the enclosing block")
