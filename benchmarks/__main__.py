@@ -2,14 +2,31 @@
 
 import argparse
 import logging
+import os
+import sys
 import warnings
 from importlib import import_module
+from importlib.util import find_spec
+from itertools import product
 
 import torch
 
-from benchmarks.measure import DEVICE
+from benchmarks.measure import DEVICE, ON_GPU
 
-SUITES = ("weights", "activations", "guards")
+SUITES = ("weights", "activations", "guards", "peers", "steps", "scaling")
+
+
+def backends() -> list[str]:
+    if not ON_GPU:
+        return ["torch"]
+    if find_spec("triton") is None:
+        print("Triton is not installed, so only `backend: torch` is measured")
+        return ["torch"]
+    from monitorkit.kernels.choice import choose_backend
+
+    # Kernels that fail their self-check give way to torch's, whose figures would then pass for Triton's.
+    choose_backend("triton", DEVICE, warn=sys.exit)
+    return ["torch", "triton"]
 
 
 def main() -> None:
@@ -20,11 +37,12 @@ def main() -> None:
         parser.error(f"unknown suite {', '.join(unknown)}; choose from {', '.join(SUITES)}")
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
-    hardware = torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce each start and stop
+    hardware = torch.cuda.get_device_name() if ON_GPU else f"CPU, {torch.get_num_threads()} threads"
     print(f"torch {torch.__version__}, {hardware}")
-    for suite in suites:
-        print(f"\n{suite}")
-        for result in import_module(f"benchmarks.{suite}").run():
+    for suite, backend in product(suites, backends()):
+        print(f"\n{suite}, backend: {backend}")
+        for result in import_module(f"benchmarks.{suite}").run(backend):
             print(f"  {result}", flush=True)
 
 

@@ -2,18 +2,26 @@
 
 import gc
 import sys
-import tempfile
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-import wandb
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.loggers import WandbLogger
 from torch import Tensor, nn
 
-from benchmarks.measure import DEVICE, Result, now, ratios
-from benchmarks.rig import WARM_UP, BeforeStep, Tensors, fit, gpt2_small_shapes, gradients, monitoring, race
+from benchmarks.measure import DEVICE, Result, now, ratios, syncs_forbidden, target
+from benchmarks.rig import (
+    WARM_UP,
+    BeforeStep,
+    Tensors,
+    fit,
+    gpt2_small_shapes,
+    monitoring,
+    offline_wandb,
+    on_gradients,
+    race,
+)
+from benchmarks.rivals import WandbWatch
 
 PERCENTILES = (0, 1, 5, 10, 25, 50, 75, 90, 95, 99, 100)
 QUANTILES = [f"p{q}" for q in PERCENTILES]
@@ -32,7 +40,8 @@ class Calls(Tensors):
         # Taking turns, so that neither layer always finds the caches cold.
         for name in sorted(self.seconds, reverse=self.global_step % 2 == 1):
             start = now()
-            self.layers[name](self.x)
+            with syncs_forbidden():
+                self.layers[name](self.x)
             self.seconds[name].append(now() - start)
         return super().training_step()
 
@@ -46,7 +55,12 @@ class Trains(LightningModule):
         self.watched = mlp(width=16, depth=1)
 
     def training_step(self, batch: Tensor) -> Tensor:
-        return self.watched(batch).square().mean()
+        with syncs_forbidden():
+            return self.watched(batch).square().mean()
+
+    def backward(self, loss: Tensor, *_: Any, **__: Any) -> None:
+        with syncs_forbidden():
+            loss.backward()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), lr=1e-4)
@@ -86,56 +100,47 @@ def one_of_each_kind(**fields: Any) -> dict[str, Any]:
     }
 
 
-def percentiles() -> Iterator[Result]:
+def percentiles(backend: str) -> Iterator[Result]:
     module = Calls((4, 1024, 768), watched=nn.Sequential(nn.Identity()))
     levels = torch.tensor(PERCENTILES, device=DEVICE) / 100
     by_hand = BeforeStep(lambda _: torch.quantile(module.x, levels).tolist())
-    seconds = race(module, {"torch": by_hand, "ours": monitoring({"m": watch(*QUANTILES)})}, steps=9)
+    seconds = race(module, {"torch": by_hand, "ours": monitoring({"m": watch(*QUANTILES)}, backend)}, steps=9)
     ours = module.with_callback("watched", seconds["ours"])
     yield Result("eleven percentiles of 3M elements", [1e3 * t for t in ours], "ms")
-    yield Result("  faster than torch.quantile", ratios(seconds["torch"], ours), "x", at_least=25)
+    yield Result("  faster than torch.quantile", ratios(seconds["torch"], ours), "x", at_least=target(cpu=25))
 
 
-def histograms() -> Iterator[Result]:
-    module = Tensors(gpt2_small_shapes())
-    parameters = list(module.parameters())
-
-    def fire_wandb_hooks(_: LightningModule) -> None:
-        # A backward that has nothing to compute, and only hands each parameter its gradient.
-        torch.autograd.grad(parameters, parameters, gradients(module))
-
-    callbacks: dict[str, Callback] = {"wandb": BeforeStep(fire_wandb_hooks)}
-    monitors = {by: {by: {"source": "grad", "stats": "histogram", "group_by": by}} for by in ("block", "tensor")}
-    callbacks |= {by: monitoring(monitor, every=1) for by, monitor in monitors.items()}
-    with tempfile.TemporaryDirectory() as folder:
-        with wandb.init(mode="offline", dir=folder, settings=wandb.Settings(silent=True, console="off")) as wandb_run:
-            wandb_run.watch(module.to(DEVICE), log="gradients", log_freq=1)
-            seconds = race(module, callbacks, steps=3, logger=WandbLogger(experiment=wandb_run))
-        wandb.teardown()
-    for by in monitors:
+def histograms(backend: str) -> Iterator[Result]:
+    groupings = ("block", "tensor")
+    ours = {by: monitoring({by: on_gradients("histogram", group_by=by)}, backend) for by in groupings}
+    with offline_wandb() as logger:
+        seconds = race(Tensors(gpt2_small_shapes()), {"wandb": WandbWatch(), **ours}, steps=3, logger=logger)
+    for by in groupings:
         yield Result(f"histograms of 124M gradients to W&B, per {by}", [1e3 * t for t in seconds[by]], "ms")
-        yield Result("  faster than wandb.watch", ratios(seconds["wandb"], seconds[by]), "x", at_least=6)
+        yield Result("  faster than wandb.watch", ratios(seconds["wandb"], seconds[by]), "x", at_least=target(cpu=6))
 
 
-def idle_steps() -> Iterator[Result]:
+def idle_steps(backend: str) -> Iterator[Result]:
     module = Calls((256, 256), watched=mlp(width=256, depth=12), plain=mlp(width=256, depth=12))
     monitors = one_of_each_kind(every=10**6) | {"gradients": None}  # these layers see no backward
-    seconds = race(module, {"idle": monitoring(monitors)}, steps=200)["idle"]
+    seconds = race(module, {"idle": monitoring(monitors, backend)}, steps=200)["idle"]
     watched, plain = module.with_callback("watched", seconds), module.seconds["plain"][WARM_UP:]
     yield Result("an idle step with four monitors on 24 layers", [1e6 * t for t in seconds], "us")
-    yield Result("  with the forward, against an unwatched twin", ratios(watched, plain), "x", at_most=1.02)
+    yield Result("  with the forward, against an unwatched twin", ratios(watched, plain), "x", at_most=target(cpu=1.02))
 
 
-def memory() -> Iterator[Result]:
-    first, last = 1_000, 10_000
+def memory(backend: str) -> Iterator[Result]:
+    first, last = 1_000, 4_000
     census = Census(first, last)
     monitors = one_of_each_kind(layers=r"watched\.0")
-    fit(Trains(), [monitoring(monitors), census], steps=last, data=torch.randn(8, 16))
+    fit(Trains(), [monitoring(monitors, backend), census], steps=last, data=torch.randn(8, 16))
     (bytes_before, bytes_after), (before, after) = census.tensor_bytes, census.objects
-    yield Result("live tensors after 10,000 due steps, against 1,000", [bytes_after / bytes_before], "x", at_most=1)
+    yield Result(
+        f"live tensors after {last:,} due steps, against {first:,}", [bytes_after / bytes_before], "x", at_most=1
+    )
     yield Result("Python objects gained per step", [(after - before) / (last - first)], "", at_most=0.1)
 
 
-def run() -> Iterator[Result]:
+def run(backend: str) -> Iterator[Result]:
     for benchmark in (memory, idle_steps, percentiles, histograms):
-        yield from benchmark()
+        yield from benchmark(backend)

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.measure import Result, now, ratios
-from benchmarks.rig import WARM_UP, Tensors, gpt2_small_shapes, one_read, race
-from monitorkit import MonitorOrchestrator
+from benchmarks.measure import Result, now, ratios, target
+from benchmarks.rig import WARM_UP, Tensors, gpt2_small_shapes, one_read, preset, race
 
 HISTORY = 10  # a ratio has no value before this many readings
 
@@ -42,10 +41,10 @@ class TimedStep(Tensors):
         vars(optimizer)["step"] = step
 
 
-def run() -> Iterator[Result]:
+def run(backend: str) -> Iterator[Result]:
     module = TimedStep()
     overrides = ["monitors=[skip_nonfinite,skip_spikes]", "monitors.skip_spikes.when.after=0"]
-    guards = MonitorOrchestrator.from_preset("guarded", overrides)
+    guards = preset("guarded", backend, *overrides)
     seconds = race(module, {"read": one_read(), "guards": guards}, steps=HISTORY + 20)
     read, in_hooks, in_step = (
         seconds["read"][HISTORY:],
@@ -54,5 +53,5 @@ def run() -> Iterator[Result]:
     )
     total = [a + b for a, b in zip(in_hooks, in_step, strict=True)]
     yield Result("one read", [1e3 * t for t in read], "ms")
-    yield Result("skip_nonfinite and skip_spikes", ratios(total, read), "reads", at_most=2.5)
+    yield Result("skip_nonfinite and skip_spikes", ratios(total, read), "reads", at_most=target(cpu=2.5))
     yield Result("  of which inside optimizer.step", [1e6 * t for t in in_step], "us")

@@ -1,18 +1,26 @@
 """A real Trainer around a model that does no work, so that the callbacks can be timed side by side."""
 
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
+from itertools import count
+from typing import Any, TypeVar
 
 import torch
+import wandb
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import WandbLogger
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from benchmarks.measure import DEVICE, now
+from benchmarks.measure import DEVICE, ON_GPU, Work, syncs_forbidden, wall_time
 from monitorkit import MonitorOrchestrator
 
+T = TypeVar("T")
+
 WARM_UP = 2
+_SERIALS = count()
 _STEP_HOOKS = (
     "on_train_batch_start",
     "on_before_zero_grad",
@@ -62,24 +70,57 @@ def gradients(module: nn.Module) -> list[Tensor]:
 
 
 class BeforeStep(Callback):
-    """A hand-written callback."""
+    """A hand-written callback, due on the steps that Lightning logs."""
 
-    def __init__(self, work: Callable[[LightningModule], object]) -> None:
+    def __init__(self, work: Callable[[LightningModule], object], every: int = 1) -> None:
         self._work = work
+        self._every = every
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
-        self._work(pl_module)
+        if trainer.global_step == 0 or (trainer.global_step + 1) % self._every == 0:
+            self._work(pl_module)
 
 
 def one_read() -> Callback:
     """The unit of cost: `sum()` over the gradients."""
-    return BeforeStep(lambda module: [gradient.sum() for gradient in gradients(module)])
+    if not ON_GPU:
+        return BeforeStep(lambda module: [gradient.sum() for gradient in gradients(module)])
+
+    # A launch per tensor would take longer than the bytes do, and so flatter everything measured against it.
+    @cache
+    def flat(module: nn.Module) -> Tensor:
+        return torch.cat([gradient.flatten() for gradient in gradients(module)])
+
+    return BeforeStep(lambda module: flat(module).sum())
 
 
-def monitoring(monitors: Mapping[str, Any], **options: Any) -> MonitorOrchestrator:
-    # A Trainer takes only one stateful callback of each class.
-    distinct = type(f"Orchestrator{id(monitors)}", (MonitorOrchestrator,), {})
-    return distinct(monitors, on_error="raise", **options)
+def on_gradients(*stats: str, **fields: Any) -> dict[str, Any]:
+    return {"source": "grad", "stats": stats, "group_by": ["total", "block"], "every": 1, **fields}
+
+
+def monitoring(monitors: Mapping[str, Any], backend: str, **options: Any) -> MonitorOrchestrator:
+    return _orchestrator_class()(monitors, backend=backend, on_error="raise", **options)
+
+
+def preset(name: str, backend: str, *overrides: str) -> MonitorOrchestrator:
+    return _orchestrator_class().from_preset(name, overrides, backend=backend, on_error="raise")
+
+
+def _orchestrator_class() -> type[MonitorOrchestrator]:
+    """A new subclass, since a Trainer takes one stateful callback of each. Its steps may not wait for a GPU."""
+    hooks = {hook: syncs_forbidden()(getattr(MonitorOrchestrator, hook)) for hook in _STEP_HOOKS if ON_GPU}
+    return type(f"Orchestrator{next(_SERIALS)}", (MonitorOrchestrator,), hooks)
+
+
+@contextmanager
+def offline_wandb() -> Iterator[WandbLogger]:
+    settings = wandb.Settings(silent=True, console="off")
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            with wandb.init(mode="offline", dir=folder, settings=settings) as run:
+                yield WandbLogger(experiment=run)
+        finally:
+            wandb.teardown()
 
 
 def fit(module: LightningModule, callbacks: Sequence[Callback], steps: int, data: Any = 0, **options: Any) -> None:
@@ -97,23 +138,33 @@ def fit(module: LightningModule, callbacks: Sequence[Callback], steps: int, data
         trainer.fit(module, DataLoader([data] * steps, batch_size=None))  # type: ignore[arg-type]
 
 
-def race(
-    module: LightningModule, callbacks: Mapping[str, Callback], steps: int, **options: Any
-) -> dict[str, list[float]]:
-    """The seconds that each callback spends in each step of one run, from its first hook to its last."""
-    seconds = {name: [0.0] * (WARM_UP + steps) for name in callbacks}
+def metered(
+    module: LightningModule, callbacks: Mapping[str, Callback], steps: int, meter: Callable[[Work], T], **options: Any
+) -> dict[str, list[list[T]]]:
+    """The meter's readings in one run: by callback and step, one for each hook that the callback has."""
+    readings: dict[str, list[list[T]]] = {name: [[] for _ in range(steps)] for name in callbacks}
 
-    def timed(hook: Callable[..., None], into: list[float]) -> Callable[..., None]:
+    def measured(hook: Callable[..., None], into: list[list[T]]) -> Callable[..., None]:
         def call(trainer: Trainer, *args: Any) -> None:
-            start = now()
-            hook(trainer, *args)
-            elapsed = now() - start
-            into[trainer.fit_loop.batch_idx] += elapsed
+            into[trainer.fit_loop.batch_idx].append(meter(lambda: hook(trainer, *args)))
 
         return call
 
     for name, callback in callbacks.items():
         for hook in _STEP_HOOKS:
-            setattr(callback, hook, timed(getattr(callback, hook), seconds[name]))
-    fit(module, list(callbacks.values()), WARM_UP + steps, **options)
-    return {name: times[WARM_UP:] for name, times in seconds.items()}
+            if getattr(type(callback), hook) is not getattr(Callback, hook):
+                setattr(callback, hook, measured(getattr(callback, hook), readings[name]))
+    fit(module, list(callbacks.values()), steps, **options)
+    return readings
+
+
+def race(
+    module: LightningModule,
+    callbacks: Mapping[str, Callback],
+    steps: int,
+    clock: Callable[[Work], float] = wall_time,
+    **options: Any,
+) -> dict[str, list[float]]:
+    """The seconds that each callback spends in each step of one run, after a warm-up."""
+    readings = metered(module, callbacks, WARM_UP + steps, clock, **options)
+    return {name: [sum(hooks) for hooks in by_step[WARM_UP:]] for name, by_step in readings.items()}

@@ -1,43 +1,42 @@
 """What watching the gradients of GPT-2 small costs."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from benchmarks.measure import MIB, Result, peak_memory, ratios
-from benchmarks.rig import Tensors, fit, gpt2_small_shapes, monitoring, one_read, race
+from benchmarks.footprint import footprints
+from benchmarks.measure import MIB, Result, device_time, host_time, ratios, target
+from benchmarks.rig import Tensors, gpt2_small_shapes, monitoring, on_gradients, one_read, race
 from monitorkit.stats.catalog import STATS
 
 MOMENTS_AND_COUNTS = list(STATS)
+WITHOUT_RANGE_SHARES = [stat for stat in STATS if not stat.startswith(("underflow_", "overflow_"))]
+THREE = "l2, absmean and absmax"
+
+# The stats of each row, and the most reads that they may take.
+ROWS = {
+    "l2": (["l2"], target(cpu=1.3, gpu=1.25)),
+    THREE: (["l2", "absmean", "absmax"], target(cpu=4, gpu=1.25)),
+    "all moment and count stats": (MOMENTS_AND_COUNTS, target(cpu=10, gpu=1.25)),
+    "  without the underflow and overflow shares": (WITHOUT_RANGE_SHARES, target(cpu=10, gpu=1.25)),
+    "  with the sketch": ([*MOMENTS_AND_COUNTS, "p50"], target(gpu=3)),
+}
 
 
-def watch(*stats: str, **fields: Any) -> dict[str, Any]:
-    return {"source": "grad", "stats": stats, "group_by": ["total", "block"], "every": 1, **fields}
-
-
-def run() -> Iterator[Result]:
+def run(backend: str) -> Iterator[Result]:
     module = Tensors(gpt2_small_shapes())
-    three = watch("l2", "absmean", "absmax")
-    seconds = race(
-        module,
-        {
-            "read": one_read(),
-            "l2": monitoring({"m": watch("l2")}),
-            "three": monitoring({"m": three}),
-            "ten": monitoring({f"m{i}": three for i in range(10)}),
-            "all": monitoring({"m": watch(*MOMENTS_AND_COUNTS)}),
-            "idle": monitoring({f"m{i}": watch("l2", every=10**6) for i in range(10)}),
-        },
-        steps=15,
-    )
+    ours = {name: monitoring({"m": on_gradients(*stats)}, backend) for name, (stats, _) in ROWS.items()}
+    ten = monitoring({f"m{i}": on_gradients(*ROWS[THREE][0]) for i in range(10)}, backend)
+    seconds = race(module, {"read": one_read(), **ours, "ten": ten}, steps=11, clock=device_time)
     yield Result("one read", [1e3 * t for t in seconds["read"]], "ms")
-    yield Result("l2", ratios(seconds["l2"], seconds["read"]), "reads", at_most=1.3)
-    yield Result("l2, absmean and absmax", ratios(seconds["three"], seconds["read"]), "reads", at_most=4)
-    yield Result("all moment and count stats", ratios(seconds["all"], seconds["read"]), "reads", at_most=10)
-    yield Result("ten monitors of those three, against one", ratios(seconds["ten"], seconds["three"]), "x", at_most=1.2)
-    yield Result("an idle step with ten monitors", [1e6 * t for t in seconds["idle"]], "us", at_most=50)
+    for name, (_, limit) in ROWS.items():
+        yield Result(name, ratios(seconds[name], seconds["read"]), "reads", at_most=limit)
+    against_one = ratios(seconds["ten"], seconds[THREE])
+    yield Result(f"ten monitors of {THREE}, against one", against_one, "x", at_most=target(cpu=1.2))
 
-    everything = monitoring({"m": watch(*MOMENTS_AND_COUNTS, "l3")})
-    step, peaks = everything.on_before_optimizer_step, []
-    everything.on_before_optimizer_step = lambda *args: peaks.append(peak_memory(lambda: step(*args)))  # type: ignore
-    fit(module, [everything], steps=1)
-    yield Result("scratch memory, all stats", [peak / MIB for peak in peaks], "MiB", at_most=64)
+    idle = monitoring({f"m{i}": on_gradients("l2", every=10**6) for i in range(10)}, backend)
+    # The read leaves the caches as cold as a training step would.
+    idling = race(module, {"read": one_read(), "idle": idle}, steps=15, clock=host_time)["idle"]
+    yield Result("an idle step with ten monitors", [1e6 * t for t in idling], "us", at_most=target(cpu=50))
+
+    everything = monitoring({"m": on_gradients(*MOMENTS_AND_COUNTS, "l3")}, backend)
+    peak = footprints(module, {"all": everything})["all"].peak_bytes
+    yield Result("scratch memory, all stats", [peak / MIB], "MiB", at_most=target(cpu=64))
