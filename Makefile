@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 OFFLINE := WANDB_MODE=offline WANDB_ERROR_REPORTING=false
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test test-gpu lint bench
 
 install: $(INSTALLED)
 
@@ -17,6 +17,10 @@ demo: install
 
 test: install
 	$(OFFLINE) $(BIN)/python -m pytest -n 2 --dist worksteal
+
+test-gpu: install
+	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'make test-gpu needs a CUDA device')"
+	$(OFFLINE) $(BIN)/python -m pytest tests/gpu
 
 lint: install
 	$(BIN)/ruff check .

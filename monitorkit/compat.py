@@ -29,6 +29,12 @@ def foreach_scale(tensors: list[Tensor], factor: Tensor) -> None:
     torch._foreach_mul_(tensors, factor)
 
 
+def registered(module: nn.Module, name: str) -> Tensor | None:
+    """The parameter or buffer of that name. `getattr` is slower, and would compute a pruned or parametrised weight."""
+    tensor = module._parameters.get(name)
+    return module._buffers.get(name) if tensor is None else tensor
+
+
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 

@@ -9,12 +9,15 @@ from monitorkit.plan.job import Job
 
 log = logging.getLogger("monitorkit")
 
+_MOST_LAYERS_NAMED = 3
+
 
 class Messages:
     """Says each thing once per run."""
 
     def __init__(self, on_error: str) -> None:
         self._raises = on_error == "raise"
+        self._failed_layers: dict[tuple[str, type], set[str]] = {}
         self._said: set[Hashable] = set()
 
     def once(self, text: str, *, topic: Hashable = None, level: int = logging.WARNING) -> None:
@@ -34,11 +37,25 @@ class Messages:
             raise MonitorError(text) from error
         self.once(f"{text}. Training goes on.", topic=who)
 
+    def has_failed(self, monitor: str) -> bool:
+        return any(name == monitor for name, _ in self._failed_layers)
+
     def job_failed(self, jobs: Iterable[Job], error: Exception, layer: str | None = None) -> None:
         """A guard's failure always ends the run: training must not go on as if it were protected."""
         for spec in (job.spec for job in jobs):
             who = f"Monitor {spec.name}, reading {layer}," if layer else f"Monitor {spec.name}"
-            self.failed(who, error, fatal=spec.rule is not None and spec.rule.is_guard)
+            named = self._failed_layers.setdefault((spec.name, type(error)), set())
+            is_fatal = spec.rule is not None and spec.rule.is_guard
+            if (
+                layer
+                and layer not in named
+                and len(named) >= _MOST_LAYERS_NAMED
+                and not isinstance(error, MonitorError)
+            ):
+                who = f"Monitor {spec.name}, reading further layers,"
+            elif layer:
+                named.add(layer)
+            self.failed(who, error, fatal=is_fatal)
 
     @contextmanager
     def guarding(self, who: str) -> Iterator[None]:

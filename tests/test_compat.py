@@ -110,3 +110,10 @@ def test_watching_fetches():
     with compat.watching_fetches(trainer, lambda: fetches.append(trainer.global_step)):
         trainer.fit(Task(), loader(batches(3)))
     assert fetches == [0, 1, 2]
+
+
+def test_registered():
+    norm = torch.nn.BatchNorm1d(1)
+    assert compat.registered(norm, "weight") is norm.weight
+    assert compat.registered(norm, "running_var") is norm.running_var
+    assert compat.registered(norm, "eps") is None

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from monitorkit.devices import upload
 from monitorkit.distributed.topology import Topology, Unreadable
+from monitorkit.kernels.backend import Backend
 from monitorkit.plan.job import Read
 from monitorkit.plan.layers import Layer, current
 from monitorkit.sources.base import Batch, Reader
@@ -35,9 +36,10 @@ class Collector(ABC):
         layers: Every layer that any of the reads wants.
     """
 
-    def __init__(self, reads: Sequence[Read], device: torch.device) -> None:
+    def __init__(self, reads: Sequence[Read], device: torch.device, backend: Backend) -> None:
         self.probe = reads[0].probe
         self.device = device
+        self.backend = backend
         self.groups = {read: read.admitted() for read in reads}
         self.memberships: dict[Layer, list[tuple[Read, int]]] = {}
         for read, groups in self.groups.items():

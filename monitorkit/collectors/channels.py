@@ -7,7 +7,7 @@ from torch import Tensor
 
 from monitorkit.collectors.base import Collector
 from monitorkit.devices import move
-from monitorkit.kernels.channels import summarize_channels
+from monitorkit.kernels.backend import Backend
 from monitorkit.plan.job import Read
 from monitorkit.plan.layers import Layer
 from monitorkit.stats.summary import Summary, combine
@@ -16,8 +16,8 @@ ByWidth = dict[tuple[int, int], Summary]  # by the group's index and the number 
 
 
 class Channels(Collector):
-    def __init__(self, reads: Sequence[Read], device: torch.device) -> None:
-        super().__init__(reads, device)
+    def __init__(self, reads: Sequence[Read], device: torch.device, backend: Backend) -> None:
+        super().__init__(reads, device, backend)
         self._found: dict[Read, ByWidth] = {read: {} for read in reads}
 
     def add(self, layer: Layer, tensor: Tensor, keep: Tensor | None) -> None:
@@ -26,7 +26,9 @@ class Channels(Collector):
         if not isinstance(dim, int):
             dim = 1 if tensor.dim() in layer.channels_first_ranks else -1
         memberships = self.memberships[layer]
-        summary = summarize_channels(tensor, dim, {field for read, _ in memberships for field in read.fields}, keep)
+        summary = self.backend.summarize_channels(
+            tensor, dim, {field for read, _ in memberships for field in read.fields}, keep
+        )
         for read, group in memberships:
             own = {field: move(summary[field], self.device) for field in read.fields}
             found, key = self._found[read], (group, tensor.size(dim))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from monitorkit.collectors.base import Collector
 from monitorkit.devices import move, upload
+from monitorkit.kernels.backend import Backend
 from monitorkit.kernels.blocks import blocks, stored_values
 from monitorkit.plan.job import Read
 from monitorkit.plan.layers import Layer
@@ -18,8 +19,8 @@ _BLOCK = 1 << 20
 class Checksums(Collector):
     """Sums the tensors' bits as integers. Unlike a float sum, that registers one element changing by one ulp."""
 
-    def __init__(self, reads: Sequence[Read], device: torch.device) -> None:
-        super().__init__(reads, device)
+    def __init__(self, reads: Sequence[Read], device: torch.device, backend: Backend) -> None:
+        super().__init__(reads, device, backend)
         self._sums: dict[Layer, list[Tensor]] = {}
 
     def add(self, layer: Layer, tensor: Tensor, keep: Tensor | None) -> None:

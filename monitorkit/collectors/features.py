@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from monitorkit.collectors.base import Collector
+from monitorkit.kernels.backend import Backend
 from monitorkit.plan.job import Read
 from monitorkit.plan.layers import Layer
 from monitorkit.stats.catalog import FEATURE_CAP_MIB
@@ -15,8 +16,8 @@ from monitorkit.stats.catalog import FEATURE_CAP_MIB
 class Features(Collector):
     """Serves one job, and pools by itself until `drain`: only so can it stop copying once it has enough samples."""
 
-    def __init__(self, reads: Sequence[Read], device: torch.device) -> None:
-        super().__init__(reads, device)
+    def __init__(self, reads: Sequence[Read], device: torch.device, backend: Backend) -> None:
+        super().__init__(reads, device, backend)
         (self._read,) = reads
         self._firsts = {field: int(field.removeprefix("first")) for field in self._read.fields if "first" in field}
         self._kept: dict[int, dict[str, Tensor]] = {}

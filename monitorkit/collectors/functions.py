@@ -10,6 +10,7 @@ from torch import Tensor
 
 from monitorkit.collectors.base import Collector
 from monitorkit.devices import move, upload
+from monitorkit.kernels.backend import Backend
 from monitorkit.plan.job import Read
 from monitorkit.plan.layers import Layer
 from monitorkit.stats.summary import Summary, combine
@@ -22,8 +23,8 @@ ByEntry = dict[str | None, Any]
 class Functions(Collector):
     """Where a function is called several times for one report, its numbers are averaged and its last text is kept."""
 
-    def __init__(self, reads: Sequence[Read], device: torch.device) -> None:
-        super().__init__(reads, device)
+    def __init__(self, reads: Sequence[Read], device: torch.device, backend: Backend) -> None:
+        super().__init__(reads, device, backend)
         self._returned: dict[str, dict[Layer, list[Tensor | str]]] = {}
 
     def add(self, layer: Layer, tensor: Tensor, keep: Tensor | None) -> None:

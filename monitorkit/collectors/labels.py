@@ -8,6 +8,7 @@ from torch import Tensor
 
 from monitorkit.collectors.base import Collector, OnFailure
 from monitorkit.distributed.topology import Topology
+from monitorkit.kernels.backend import Backend
 from monitorkit.plan.job import Read
 from monitorkit.plan.layers import Layer
 from monitorkit.sources.base import Reader
@@ -17,8 +18,8 @@ ByFact = dict[str, list[Label]]  # a label for each group
 
 
 class Labels(Collector):
-    def __init__(self, reads: Sequence[Read], device: torch.device) -> None:
-        super().__init__(reads, device)
+    def __init__(self, reads: Sequence[Read], device: torch.device, backend: Backend) -> None:
+        super().__init__(reads, device, backend)
         self._seen: dict[Layer, list[dict[str, Label]]] = {}
 
     def fetch(self, reader: Reader, topology: Topology, hook: str, on_failure: OnFailure) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from monitorkit.collectors.base import Collector, OnFailure
 from monitorkit.devices import move, upload
 from monitorkit.distributed.topology import Topology
+from monitorkit.kernels.backend import Backend
 from monitorkit.plan.job import Read
 from monitorkit.sources.base import Number, Reader
 from monitorkit.stats.summary import Summary, combine
@@ -20,8 +21,8 @@ ByFact = dict[str, Any]  # a summary, or a function that gives one
 class Numbers(Collector):
     """A number is the summary of one element, so that over an epoch it pools into its mean."""
 
-    def __init__(self, reads: Sequence[Read], device: torch.device) -> None:
-        super().__init__(reads, device)
+    def __init__(self, reads: Sequence[Read], device: torch.device, backend: Backend) -> None:
+        super().__init__(reads, device, backend)
         self._found: dict[Read, ByFact] = {}
 
     def fetch(self, reader: Reader, topology: Topology, hook: str, on_failure: OnFailure) -> None:

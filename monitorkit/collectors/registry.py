@@ -11,6 +11,7 @@ from monitorkit.collectors.labels import Labels
 from monitorkit.collectors.numbers import Numbers
 from monitorkit.collectors.summaries import Summaries
 from monitorkit.collectors.values import ExactValues
+from monitorkit.kernels.backend import Backend
 from monitorkit.plan.job import Read
 
 KINDS: dict[str, type[Collector]] = {
@@ -29,12 +30,13 @@ _MOST_LAYOUTS = 256
 
 
 class Collectors:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, backend: Backend) -> None:
+        self._backend = backend
         self._device = device
         self._cache: dict[tuple[Read, ...], Collector] = {}
 
     def fresh(self, reads: tuple[Read, ...]) -> Collector:
-        return KINDS[reads[0].probe.kind](reads, self._device)
+        return KINDS[reads[0].probe.kind](reads, self._device, self._backend)
 
     def forget(self, reads: tuple[Read, ...]) -> None:
         self._cache.pop(reads, None)

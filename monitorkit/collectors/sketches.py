@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from monitorkit.kernels.sketch import add_to_sketch
+from monitorkit.kernels.backend import Backend
 from monitorkit.plan.job import Read
 from monitorkit.plan.layers import Layer
 from monitorkit.stats.distribution import BUCKETS
@@ -15,13 +15,16 @@ _Cell = tuple[tuple[Read, int], ...]
 
 
 class Sketches:
-    def __init__(self, memberships: Mapping[Layer, Sequence[tuple[Read, int]]], device: torch.device) -> None:
+    def __init__(
+        self, memberships: Mapping[Layer, Sequence[tuple[Read, int]]], device: torch.device, backend: Backend
+    ) -> None:
         cells = {
             layer: tuple(member for member in members if "sketch" in member[0].fields)
             for layer, members in memberships.items()
         }
         self._cells = {layer: cell for layer, cell in cells.items() if cell}
         self._device = device
+        self._backend = backend
         self._counts: dict[_Cell, Tensor] = {}
 
     def __contains__(self, layer: Layer) -> bool:
@@ -37,7 +40,7 @@ class Sketches:
         for cell, members in by_cell.items():
             if cell not in self._counts:
                 self._counts[cell] = torch.zeros(BUCKETS, dtype=torch.int64, device=self._device)
-            add_to_sketch(self._counts[cell], members)
+            self._backend.add_to_sketch(self._counts[cell], members)
 
     def of(self, read: Read) -> Tensor:
         sketch = torch.zeros(len(read.groups), BUCKETS, dtype=torch.int64, device=self._device)

@@ -8,8 +8,8 @@ from torch import Tensor
 from monitorkit.collectors.base import Collector, OnFailure, blanked
 from monitorkit.collectors.sketches import Sketches
 from monitorkit.devices import move
-from monitorkit.kernels.channels import summarize_channels
-from monitorkit.kernels.summarize import by_owner, summarize
+from monitorkit.kernels.backend import Backend
+from monitorkit.kernels.summarize import by_owner
 from monitorkit.plan.job import Read
 from monitorkit.plan.layers import Layer
 from monitorkit.sources.base import Batch
@@ -21,8 +21,8 @@ _MOST_PENDING = 1024
 
 
 class Summaries(Collector):
-    def __init__(self, reads: Sequence[Read], device: torch.device) -> None:
-        super().__init__(reads, device)
+    def __init__(self, reads: Sequence[Read], device: torch.device, backend: Backend) -> None:
+        super().__init__(reads, device, backend)
         # Layers with the same needs are neighbours, and go to the kernel together.
         by_fields: dict[tuple[str, ...], list[Layer]] = {}
         unions: dict[tuple[Read, ...], tuple[str, ...]] = {}
@@ -46,7 +46,7 @@ class Summaries(Collector):
             if groups not in shared and any(groups):
                 shared[groups] = Segments([[self._row[layer] for layer in group] for group in groups], device)
         self._segments = {read: shared.get(groups) for read, groups in self.groups.items()}
-        self._sketches = Sketches(self.memberships, device)
+        self._sketches = Sketches(self.memberships, device, backend)
         self._table: Summary | None = None
         self._pending: list[tuple[int, Summary]] = []
 
@@ -57,7 +57,9 @@ class Summaries(Collector):
             super().offer_all(batch, on_failure)
             return
         try:
-            table = concat([summarize(batch.tensors[span], fields, self.device) for span, fields in self._spans])
+            table = concat(
+                [self.backend.summarize(batch.tensors[span], fields, self.device) for span, fields in self._spans]
+            )
         except Exception:
             super().offer_all(batch, on_failure)  # one by one, to find the tensor at fault
             return
@@ -66,9 +68,9 @@ class Summaries(Collector):
 
     def add(self, layer: Layer, tensor: Tensor, keep: Tensor | None) -> None:
         if keep is None:
-            summary = summarize([tensor], self._fields[layer], self.device)
+            summary = self.backend.summarize([tensor], self._fields[layer], self.device)
         else:
-            summary = summarize_channels(tensor[None], 0, self._fields[layer], keep[None])
+            summary = self.backend.summarize_channels(tensor[None], 0, self._fields[layer], keep[None])
             summary = {field: move(value, self.device) for field, value in summary.items()}
         if layer in self._sketches:
             self._sketches.add([layer], [blanked(tensor, keep)])

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from monitorkit.collectors.base import Collector, blanked
 from monitorkit.devices import move
+from monitorkit.kernels.backend import Backend
 from monitorkit.kernels.blocks import as_real
 from monitorkit.plan.job import Read
 from monitorkit.plan.layers import Layer
@@ -15,8 +16,8 @@ Values = list[list[Tensor]]  # each group's flat tensors
 
 
 class ExactValues(Collector):
-    def __init__(self, reads: Sequence[Read], device: torch.device) -> None:
-        super().__init__(reads, device)
+    def __init__(self, reads: Sequence[Read], device: torch.device, backend: Backend) -> None:
+        super().__init__(reads, device, backend)
         self._copies: dict[Layer, list[Tensor]] = {}
 
     def add(self, layer: Layer, tensor: Tensor, keep: Tensor | None) -> None:

@@ -100,5 +100,7 @@ def _parse_term(text: str) -> Term:
     if not dot or name[:1].isdigit():
         raise ValueError(f"unknown stat '{text}'. {suggest(text, NAMED, 60)}")
     if source not in SOURCES:
-        raise ValueError(f"unknown source '{source}'. {suggest(source, SOURCES)}")
+        raise ValueError(
+            f"unknown source '{source}'. {suggest(source, SOURCES)} A function is written {source}:{name}."
+        )
     return Term(_parse_term(name).stat, source)

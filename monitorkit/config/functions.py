@@ -34,9 +34,12 @@ class UserFunction:
         return f"{getattr(self.function, '__module__', '')}:{self.name}"
 
     def __call__(self, tensor: Any) -> Any:
+        import torch  # only now, so that a config can be checked without it
+
         try:
-            # A copy, so that an in-place op in the function cannot change the training.
-            return self.function(tensor.clone())
+            # Neither an in-place op nor a random draw in the function may change the training.
+            with torch.random.fork_rng([tensor.device] if tensor.is_cuda else []):
+                return self.function(tensor.clone())
         except AssertionError as error:
             raise FailedAssertion(
                 f"{self.name} asserted: {error}" if str(error) else f"{self.name} asserted"

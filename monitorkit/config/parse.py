@@ -100,7 +100,7 @@ MONITOR_FIELDS: dict[str, Parser[Any]] = {
 
 _OPTIONS: dict[str, Parser[Any]] = {
     "dir": lambda value: Path(value).expanduser(),
-    "backend": choice("backend", ("auto", "torch")),
+    "backend": choice("backend", ("auto", "torch", "triton")),
     "every": integer(1),
     "max_keys": integer(1),
     "on_error": choice("policy", ("warn", "raise")),
@@ -125,7 +125,7 @@ def _parse_monitors(raw: object, options: Options, faults: list[Fault]) -> list[
     if isinstance(raw.get("source"), str):
         problem = (
             "a monitor's fields lie directly under `monitors`. Its file must begin with `# @package monitors.NAME`, "
-            "and Hydra does not see that line behind a byte-order mark: save the file as UTF-8 without BOM."
+            "with nothing before it: no `---`, and no byte-order mark (save the file as UTF-8 without BOM)."
         )
         faults.append(Fault("monitors.source", raw["source"], problem))
         raw = {name: fields for name, fields in raw.items() if name not in MONITOR_FIELDS}

@@ -58,7 +58,7 @@ def _summarize_pack(pack: list[Tensor], width: int, fields: Collection[str]) -> 
     if not gaps:
         return summarize_rows((torch.cat(pack) if len(pack) > 1 else pack[0]).view(-1, width), fields)
     filler = pack[0].new_empty(width)
-    padding = {0: (), **{gap: (filler[:gap],) for gap in gaps}}
+    padding = {0: (), **{gap: (filler.narrow(0, 0, gap),) for gap in gaps}}
     rows = torch.cat(
         [part for block, size in zip(pack, sizes, strict=True) for part in (block, *padding[-size % width])]
     )
@@ -69,4 +69,4 @@ def _summarize_pack(pack: list[Tensor], width: int, fields: Collection[str]) -> 
 @lru_cache(maxsize=512)
 def _row_lengths(sizes: tuple[int, ...], width: int, device: torch.device) -> Tensor:
     lengths = [min(width, size - start) for size in sizes for start in range(0, size, width)]
-    return upload(lengths, device, torch.int64)[:, None]
+    return upload(lengths, device, torch.int64).unsqueeze(1)

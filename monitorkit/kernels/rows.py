@@ -21,7 +21,7 @@ def summarize_rows(rows: Tensor, fields: Collection[str], keep: Tensor | None = 
     if "mean" in fields:
         out["mean"] = x.sum(1) / count.clamp(min=1)
     if "m2" in fields:
-        deviation = only_kept(x - out["mean"][:, None])
+        deviation = only_kept(x - out["mean"].unsqueeze(1))
         out |= {field: deviation.pow(int(field[1])).sum(1) for field in MOMENTS if field in fields}
         del deviation
     for field in fields:
@@ -57,4 +57,4 @@ def _counted(field: str, x: Tensor) -> Tensor:
 def _scaled_norm(magnitudes: Tensor, p: float) -> Tensor:
     largest = magnitudes.amax(1)
     unit = largest.where((largest > 0) & largest.isfinite(), 1.0)
-    return unit * magnitudes.div_(unit[:, None]).pow_(p).sum(1) ** (1 / p)
+    return unit * magnitudes.div_(unit.unsqueeze(1)).pow_(p).sum(1) ** (1 / p)

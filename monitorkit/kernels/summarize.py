@@ -20,10 +20,16 @@ Route = Callable[[Sequence[Tensor], Collection[str]], tuple[Summary, list[int]]]
 _SMALL = 1 << 12
 
 
-def summarize(tensors: Sequence[Tensor | None], fields: Collection[str], device: torch.device) -> Summary:
+def summarize(
+    tensors: Sequence[Tensor | None],
+    fields: Collection[str],
+    device: torch.device,
+    preferred: Callable[[Tensor], Route | None] = lambda tensor: None,
+) -> Summary:
     """A summary on `device` with a row per tensor; `None` counts as empty. Never waits for an accelerator.
 
-    `fields` must hold `count`, and with a moment the mean and all lower moments.
+    `fields` must hold `count`, and with a moment the mean and all lower moments. `preferred` lets another
+    backend claim tensors for a route of its own.
     """
     norms_suffice = all(field == "count" or field in batched.NORMS for field in fields)
     batches: dict[tuple[Route, torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
@@ -36,7 +42,7 @@ def summarize(tensors: Sequence[Tensor | None], fields: Collection[str], device:
             if zeros:
                 implicit_zeros[i] = zeros
         if tensor.numel():
-            route = _count_only if len(fields) == 1 else _route(tensor, norms_suffice)
+            route = _count_only if len(fields) == 1 else preferred(tensor) or _route(tensor, norms_suffice)
             batches[route, tensor.device, tensor.dtype][i] = tensor
 
     parts: list[Summary] = []

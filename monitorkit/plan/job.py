@@ -125,5 +125,6 @@ class Plan:
 
     jobs: list[Job] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    backend: str = "torch"
     buffers: list[Layer] = field(default_factory=list)
     idle: list[str] = field(default_factory=list)

@@ -8,6 +8,7 @@ from functools import cached_property
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from monitorkit import compat
 from monitorkit.config.spec import MonitorSpec
 from monitorkit.plan.roles import FINDERS, channels_first_ranks, is_leaf, type_names
 from monitorkit.sources.catalog import SOURCES
@@ -30,6 +31,7 @@ class Layer:
         attribute: The tensor's name in its owner; empty for a module.
         aliases: Every name of a shared layer, each with the module that owns it under that name.
         channels_first_ranks: Tensors with one of these numbers of axes have their channels on axis 1.
+        original: The parameter as it was found, for when pruning or a parametrisation has moved it to another name.
         pinned: The tensor to read in place of whatever the owner holds at the moment.
         whole_shape: The shape of a parameter that sharding has flattened.
     """
@@ -39,6 +41,7 @@ class Layer:
     attribute: str
     aliases: dict[str, nn.Module] = field(default_factory=dict)
     channels_first_ranks: Sequence[int] = ()
+    original: Tensor | None = None
     pinned: Tensor | None = None
     whole_shape: Sequence[int] | None = None
 
@@ -48,8 +51,9 @@ class Layer:
 
 def current(layers: Sequence[Layer]) -> list[Tensor | None]:
     """The tensor that each layer holds now; a lazy module has none before its first call."""
-    tensors = [getattr(x.owner, x.attribute, None) if x.pinned is None else x.pinned for x in layers]
-    return [None if tensor is None or is_lazy(tensor) else tensor for tensor in tensors]
+    tensors = [compat.registered(x.owner, x.attribute) if x.pinned is None else x.pinned for x in layers]
+    found = (layer.original if tensor is None else tensor for layer, tensor in zip(layers, tensors, strict=True))
+    return [None if tensor is None or is_lazy(tensor) else tensor for tensor in found]
 
 
 class Inventory:
@@ -92,6 +96,7 @@ class Inventory:
             for attribute, tensor in getattr(nn.Module, method)(module, recurse=False, remove_duplicate=False):
                 name = f"{prefix}.{attribute}" if prefix else attribute
                 layer = Layer(name, module, attribute, channels_first_ranks=channels_first_ranks(module))
+                layer.original = tensor if method == "named_parameters" else None
                 layers.setdefault(id(tensor), layer).aliases[name] = module
         return list(layers.values())
 

@@ -9,6 +9,7 @@ from torch.optim import LBFGS
 from monitorkit.config.spec import Config, Options
 from monitorkit.distributed.planning import distribute
 from monitorkit.errors import ConfigError, Fault, abridge
+from monitorkit.kernels.choice import why_not_triton
 from monitorkit.plan.compile import compile_plan
 from monitorkit.plan.job import BLAME, Job, Plan
 from monitorkit.plan.layers import Inventory
@@ -24,13 +25,17 @@ class Outlook:
 
 
 def checked_plan(
-    config: Config, model: nn.Module, readers: Readers, stages: Collection[str]
+    config: Config, model: nn.Module, readers: Readers, stages: Collection[str], is_strict: bool = True
 ) -> tuple[Plan, list[Outlook]]:
     """The plan for a model, or one `ConfigError` with every fault, whether or not it took the model to see it."""
     faults = list(config.faults)
     inventory = Inventory(model)
     readers.topology.adopt(inventory)
     plan = compile_plan(config.monitors, inventory, len(readers.optimizers), faults)
+    plan.backend = config.options.backend
+    strategy = readers.topology.strategy
+    if plan.backend == "triton" and strategy is not None and (reason := why_not_triton(strategy.root_device)):
+        faults.append(Fault("callbacks.monitorkit.backend", plan.backend, reason))
     planned = {job.spec.name: job for job in plan.jobs}
     plan.jobs = [job for job in plan.jobs if job.hook.stage is None or job.hook.stage in stages]
     running = {job.spec.name for job in plan.jobs}
@@ -43,8 +48,9 @@ def checked_plan(
             Fault(spec.path("then"), list(spec.actions), problem) for spec in config.monitors if spec.changes_step
         ]
     _check_keys(outlooks, config.options, faults)
-    if faults:
+    if faults and is_strict:
         raise ConfigError.listing(faults)
+    plan.notes += map(str, faults)  # a run that is under way goes on with what is left
     return plan, outlooks
 
 

@@ -1,7 +1,7 @@
 """Skipping an optimizer's step, so that neither the weights nor its state move."""
 
-import functools
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -32,8 +32,7 @@ class Gate:
         self._replaced = vars(optimizer).get("step")
         step = optimizer.step
 
-        @functools.wraps(step)
-        def gated(closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        def gated(optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
             scaler_flag = vars(optimizer).get("found_inf")
             try:
                 if closure is None:
@@ -47,7 +46,10 @@ class Gate:
                 if scaler_flag is None:  # the scaler removes its own
                     vars(optimizer).pop("found_inf", None)
 
-        vars(optimizer)["step"] = self._gated = gated
+        # A scheduler that is made later wraps `step` in turn, and expects a method with the earlier wrappers' marks.
+        vars(gated).update(vars(step))
+        vars(gated).pop("__wrapped__", None)
+        vars(optimizer)["step"] = self._gated = MethodType(gated, optimizer)
 
     def _decide(self, loss: Any) -> Any:
         skip = self._verdict()
@@ -70,6 +72,7 @@ class Gate:
         return all(optimizer.state.get(p) or p.grad is None for group in stateful for p in group["params"])
 
     def remove(self) -> None:
+        self._verdict = lambda: None  # in case something has wrapped the gate, which then has to stay
         attributes = vars(self._optimizer)
         if attributes.get("step") is self._gated:
             del attributes["step"]

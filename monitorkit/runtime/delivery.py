@@ -76,6 +76,8 @@ class Delivery:
     def _explain(self, report: Report, reader: Reader) -> None:
         job = report.job
         reason = reader.why_empty(job.hook.name)
+        if self._messages.has_failed(job.spec.name):
+            return
         if job.spec.select[1:]:
             return  # a list may name arguments that few modules have; layers that have none of them are named apart
         if all(stat.history in ("avg", "ratio", "zscore") for stat in job.spec.stats):

@@ -6,9 +6,11 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from monitorkit.collectors.registry import Collectors
 from monitorkit.devices import home_of, plain_math
 from monitorkit.distributed.exchange import Exchange
 from monitorkit.hooks import HOOKS, STAGES, Hook, hook_name
+from monitorkit.kernels.choice import choose_backend
 from monitorkit.messages import Messages
 from monitorkit.plan.job import Job, Plan
 from monitorkit.rules.guards import Guards
@@ -42,8 +44,9 @@ class Engine:
         self._guards = Guards(plan.jobs, readers.optimizers, plan.buffers, readers.loss_scale)
         self._restored_epoch: int | None = None
         with plain_math(self._device):
+            backend = choose_backend(plan.backend, self._device, messages.once)
             readers.prepare(plan.jobs)
-            gatherer = Gatherer(plan.jobs, readers, messages, self._device)
+            gatherer = Gatherer(plan.jobs, readers, Collectors(self._device, backend), messages)
             exchange = Exchange(readers.topology.rank, self._device)
             self._reporter = Reporter(gatherer, exchange, self._guards, clock, self._outbox, messages, self._device)
             self._tracks = [make_track(job, self._period(job), self._device) for job in plan.jobs]
@@ -76,7 +79,7 @@ class Engine:
             mark()
         self._on(hook, args)
         if hook.stage == "train" and hook.clock == "step":
-            watch.own_secs += timing.clock() - start
+            watch.spent(timing.clock() - start, after_batch=hook.name == "on_train_batch_end")
 
     def _on(self, hook: Hook, args: Sequence[Any]) -> None:
         name = hook.name

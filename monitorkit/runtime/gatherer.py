@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from monitorkit.collectors.base import Collector
@@ -23,10 +22,10 @@ from monitorkit.stats.summary import reveals_nonfinite
 
 
 class Gatherer:
-    def __init__(self, jobs: Sequence[Job], readers: Readers, messages: Messages, device: torch.device) -> None:
+    def __init__(self, jobs: Sequence[Job], readers: Readers, collectors: Collectors, messages: Messages) -> None:
         self._readers = readers
         self._messages = messages
-        self._collectors = Collectors(device)
+        self._collectors = collectors
         self._owner = {read: job for job in jobs for read in job.reads.values()}
         self._listening: dict[Collector, int] = {}  # the `n` for which each has been taking activations
         self._stage: str | None = None
@@ -90,7 +89,7 @@ class Gatherer:
         except Exception as error:
             self._layer_failed(collector, layer, error)
         if self._stage == "train":
-            self._readers.run.stopwatch.own_secs += timing.clock() - start
+            self._readers.run.stopwatch.spent(timing.clock() - start)
 
     def gather(self, jobs: Sequence[Job]) -> dict[Job, Collected]:
         """What was collected for each of a hook's jobs. A failure leaves the same layout, with no values in it."""

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from monitorkit.config.spec import Config
 from monitorkit.errors import Fault
-from monitorkit.hooks import Hook, hook_name
+from monitorkit.hooks import HOOKS, Hook, hook_name
 from monitorkit.messages import Messages, log
 from monitorkit.plan import describe
 from monitorkit.plan.compile import compile_plan
@@ -56,6 +56,8 @@ class Session:
         self._cleanup.callback(console.remove)
         self._delivery = Delivery(trainer, launch, self._messages)
         self._cleanup.callback(self._delivery.close)
+        self._engine_cleanup = self._cleanup.enter_context(ExitStack())
+        self._setup: list[object] = []
         for limit in _BATCH_LIMITS if config.options.dry_run else ():
             self._cleanup.callback(setattr, trainer, limit, getattr(trainer, limit))
             setattr(trainer, limit, 0)
@@ -73,6 +75,8 @@ class Session:
             if self._engine is not None:
                 if hook.name == "on_train_start":
                     self._start_training(self._engine)
+                elif hook.name == "on_train_batch_start" and self._setup != _setup_of(self._trainer):
+                    self._replan()
                 self._engine.on(hook, args)
             elif hook.name in _EARLY:
                 self._run_early(hook)
@@ -83,11 +87,12 @@ class Session:
     def _new_engine(self, plan: Plan, readers: Readers) -> Engine:
         return Engine(plan, readers, self._trainer, self._clock, self._delivery, self._messages)
 
-    def _start(self) -> None:
+    def _start(self, is_strict: bool = True) -> None:
+        self._setup = _setup_of(self._trainer)
         readers = Readers(self._trainer)
-        self._cleanup.callback(readers.close)
+        self._engine_cleanup.callback(readers.close)
         stages = ("train", "validate") if self._clock.fitting else (self._clock.main_stage,)
-        plan, outlooks = checked_plan(self._config, self._module, readers, stages)
+        plan, outlooks = checked_plan(self._config, self._module, readers, stages, is_strict)
         if self._config.options.dry_run:
             if self._trainer.is_global_zero:
                 show(Text(describe.full(plan, outlooks)))
@@ -98,7 +103,15 @@ class Session:
                 self._messages.once(note)
             self._delivery.open(self._config.monitors)
         self._engine = self._new_engine(plan, readers)
-        self._cleanup.callback(self._engine.close)
+        self._engine_cleanup.callback(self._engine.close)
+
+    def _replan(self) -> None:
+        """Fine-tuning may replace the optimizers or hand them new layers. What still applies is carried over."""
+        assert self._engine is not None
+        carried = self._engine.state(with_all_ranks=True)
+        self._engine_cleanup.close()
+        self._start(is_strict=False)
+        self._engine.restore(carried)
 
     def _start_training(self, engine: Engine) -> None:
         if self.resumed is not None:
@@ -108,6 +121,8 @@ class Session:
         self.resumed = None
         steps = _steps_in_run(self._trainer)
         for spec in self._config.monitors:
+            if spec.stop is not None and spec.stop <= self._clock.train_step and HOOKS[spec.hook[0]].clock == "step":
+                self._messages.once(f"{spec.name} stops at step {spec.stop:,}, which this resumed run is past.")
             if spec.rule is not None and spec.rule.after >= steps:
                 self._messages.once(
                     f"{spec.name} is armed after step {spec.rule.after:,}, but this run has only {steps:,.0f}: "
@@ -136,6 +151,11 @@ class Session:
     def close(self) -> None:
         self._closed = True
         self._cleanup.close()
+
+
+def _setup_of(trainer: Trainer) -> list[object]:
+    """The optimizers and the sizes of their groups: cheap enough to compare at every batch."""
+    return [(opt, [len(group["params"]) for group in opt.param_groups]) for opt in trainer.optimizers]
 
 
 def _steps_in_run(trainer: Trainer) -> float:

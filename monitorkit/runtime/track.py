@@ -67,6 +67,10 @@ class Track:
         result = self._conclude(plain)
         if (rule := self._rule) is not None:
             stat = self.job.spec.expression(rule.spec.stat)
+            if stat and isinstance(stat.stat, UserStat) and stat.plain.key not in plain:
+                name = stat.stat.function.name
+                if others := [key for key in plain if key.partition(".")[0] == name]:
+                    raise ValueError(f"the rule tests {stat.plain.key}, but the function returned {', '.join(others)}")
             tested = self._numbers(result.columns.get(rule.spec.stat))
             base = self._numbers(plain.get(stat.plain.key)) if stat else tested
             result.verdict = rule.judge(tested, base, step, overflowed)

@@ -9,6 +9,7 @@ from lightning.pytorch.loggers import WandbLogger
 
 from monitorkit import compat
 from monitorkit.config.spec import MonitorSpec
+from monitorkit.messages import log
 from monitorkit.rules.alarms import RateLimit, describe
 from monitorkit.sinks.base import Firing, Report, chart_rows
 from monitorkit.sinks.tables import table_of, text_of
@@ -46,13 +47,20 @@ class WandbSink:
         for report in reports:
             if report.is_table:
                 header, rows = table_of(report)
+                if len(rows) > wandb.Table.MAX_ROWS:
+                    log.warning(
+                        "W&B shows %d rows of %s; the local record has all.", wandb.Table.MAX_ROWS, report.job.label
+                    )
                 # W&B refuses a column of mixed types.
                 mixed = {
                     i for i, column in enumerate(zip(*rows, strict=True)) if len({*map(type, column)} - {NoneType}) > 1
                 }
                 data = [[text_of(cell) if i in mixed else cell for i, cell in enumerate(row)] for row in rows]
                 table: Any = wandb.Table(columns=[*header], data=data)
-                self._logger.log_metrics({f"{report.job.label}/table": table}, step=report.step)
+                self._logger.log_metrics(
+                    {f"{report.job.label}/{'functions' if report.job.own_read.probe.function else 'table'}": table},
+                    step=report.step,
+                )
             if report.firing is not None:
                 self._on_firing(report, report.firing)
 

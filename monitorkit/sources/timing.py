@@ -18,9 +18,6 @@ class Stopwatch:
 
     On CUDA the spans are marked by events, so they are the device's own: time in which the host fetches a batch while
     the device is still busy is no wait.
-
-    Attributes:
-        own_secs: Host time spent in monitorkit during training batches, since `take_share`.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -29,7 +26,7 @@ class Stopwatch:
         self._spans: dict[str, list[tuple[Mark, Mark]]] = {span: [] for span in SPANS}
         self._open: dict[str, Mark] = {}
         self._epoch_start = self._pause_start = self._batch_start = clock()
-        self.own_secs = self._batch_secs = 0.0
+        self._own_secs = self._batch_secs = 0.0
 
     @property
     def uses_events(self) -> bool:
@@ -81,9 +78,14 @@ class Stopwatch:
         spans = list(self._spans[span])
         return lambda: sum(_between(start, end) for start, end in spans)
 
+    def spent(self, seconds: float, after_batch: bool = False) -> None:
+        """Notes host time that went to monitorkit."""
+        self._own_secs += seconds
+        self._batch_secs += seconds * after_batch
+
     def take_share(self) -> float | None:
         """monitorkit's part of the host time of all batches since the last call, due and idle ones alike."""
-        own, whole, self.own_secs, self._batch_secs = self.own_secs, self._batch_secs, 0.0, 0.0
+        own, whole, self._own_secs, self._batch_secs = self._own_secs, self._batch_secs, 0.0, 0.0
         return min(own / whole, 1.0) if whole else None
 
 

@@ -103,3 +103,22 @@ def test_other_errors_follow_on_error(caplog, function, problem):
 def test_bad_functions(stats, problem):
     with pytest.raises(ConfigError, match=problem):
         MonitorOrchestrator({"m": GRAD | {"stats": stats}}).describe(Task())
+
+
+def test_a_function_that_draws_random_numbers_leaves_the_rng_alone():
+    fit({"m": GRAD | {"stats": lambda tensor: torch.rand(())}}, Scripted(), script(1))
+    monitored = torch.get_rng_state()
+    fit({}, Scripted(), script(1))
+    assert torch.equal(monitored, torch.get_rng_state())
+
+
+def test_a_rule_on_an_entry_that_is_not_returned_says_so():
+    guard = GRAD | {"stats": both, "when": {"stat": "both.lats", "above": 0}, "then": "stop"}
+    with pytest.raises(MonitorError, match=r"tests both\.lats, but the function returned both\.last"):
+        fit({"m": guard}, Scripted(), script(1), on_error="warn")
+
+
+def test_a_function_that_fails_everywhere_does_not_flood_the_log(caplog):
+    fit({"m": GRAD | {"stats": lambda tensor: 1 / 0}}, data=batches(2), on_error="warn")
+    assert len(warnings_in(caplog)) == 4
+    assert "further layers" in warnings_in(caplog)[-1]

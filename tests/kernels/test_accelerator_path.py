@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from monitorkit.kernels.summarize import summarize
 from monitorkit.stats.catalog import STATS
@@ -35,3 +36,18 @@ def test_norms_copy_nothing():
 def test_a_tensor_on_another_device_joins_the_others():
     summary = summarize([torch.ones(5), torch.empty(5, device=META)], EVERY_FIELD, META)
     assert {(value.device, value.shape) for value in summary.values()} == {(META, (2,))}
+
+
+@pytest.mark.parametrize("fields", [["count", "pow2"], EVERY_FIELD])
+def test_fake_cuda_tensors_are_never_read_and_cost_the_same_ops_for_any_depth(fields):
+    """Unlike meta tensors these say `is_cuda`. Each device index keeps its fake tables apart from other tests'."""
+    cuda = torch.device("cuda", len(fields))
+
+    def count(layers):
+        tensors = [torch.empty(30, 7, device=cuda) for _ in range(layers)]
+        with OpLog() as log:
+            assert summarize(tensors, fields, cuda)["count"].is_cuda
+        return len(log.launches)
+
+    with FakeTensorMode():
+        assert count(4) == count(200)

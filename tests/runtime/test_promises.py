@@ -6,9 +6,9 @@ from lightning.pytorch import Callback
 from torch import nn
 
 from monitorkit import MonitorOrchestrator
-from monitorkit.collectors import summaries
 from monitorkit.devices import Download
 from monitorkit.hooks import HOOKS
+from monitorkit.kernels import backend
 from monitorkit.runtime import outbox
 from monitorkit.stats.catalog import STATS
 from tests.support.ops import OpLog
@@ -58,8 +58,8 @@ def test_an_idle_step_runs_no_tensor_op():
 
 def test_a_tensor_is_summarised_once_however_many_monitors_watch_it(monkeypatch):
     seen = []
-    summarize = summaries.summarize
-    monkeypatch.setattr(summaries, "summarize", lambda tensors, *a: seen.extend(tensors) or summarize(tensors, *a))
+    summarize = backend.summarize
+    monkeypatch.setattr(backend, "summarize", lambda tensors, *a: seen.extend(tensors) or summarize(tensors, *a))
     monitors = {stat: {"source": "grad", "stats": stat} for stat in ("l2", "mean", "max")}
     fit(monitors | {"some": {"source": "grad", "stats": "kurtosis", "layers": "fc"}}, data=batches(1))
     assert len(seen) == len({id(tensor) for tensor in seen}) == 12

@@ -72,7 +72,12 @@ def task_with_an_opaque_buffer():
 
 
 def test_an_unreadable_tensor_is_named_once_and_the_rest_is_read(caplog):
-    record = fit(per_tensor("buffer", stats="l2", group_by=["total", "tensor"]), task_with_an_opaque_buffer(), batches(3), on_error="warn")
+    record = fit(
+        per_tensor("buffer", stats="l2", group_by=["total", "tensor"]),
+        task_with_an_opaque_buffer(),
+        batches(3),
+        on_error="warn",
+    )
     assert record == {"m/l2/plain": {0: 5, 1: 5, 2: 5}}, "a total without it would be false"
     (warning,) = warnings_in(caplog)
     assert warning.startswith("Monitor m, reading packed, failed: NotImplementedError: packed storage")

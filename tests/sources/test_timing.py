@@ -64,13 +64,15 @@ def test_epochs_leave_out_validation(clock):
     assert record == {"epoch_time/epoch_secs/total": {2: 6, 5: 6}}
 
 
-@pytest.mark.parametrize("source", ["param", "output"])
-def test_monitorkits_own_share_covers_due_and_idle_steps(clock, source):
+@pytest.mark.parametrize(
+    "where", [{"source": "output"}, {"source": "param"}, {"source": "param", "hook": "on_train_batch_end"}]
+)
+def test_monitorkits_own_share_covers_due_and_idle_steps(clock, where):
     monitors = {
         "time": {"source": "run", "stats": "monitor_share", "every": 4},
-        "slow": {"source": source, "stats": lambda tensor: clock.wait(2), "layers": r"stem(\.bias)?$", "every": 4},
+        "slow": {**where, "stats": lambda tensor: clock.wait(2), "layers": r"stem(\.bias)?$", "every": 4},
     }
-    assert fit(monitors, slow_task(clock), batches(8))["time/monitor_share/total"][7] == 2 / (4 * 2 + 2)
+    assert fit(monitors, slow_task(clock), batches(12))["time/monitor_share/total"][11] == 2 / (4 * 2 + 2)
 
 
 def test_device_events_are_read_a_step_later_under_their_own_step(clock, monkeypatch):

@@ -1,0 +1,1 @@
+"""The Triton backend. Importing anything below this package imports Triton."""
