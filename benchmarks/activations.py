@@ -130,7 +130,7 @@ def idle_steps(backend: str) -> Iterator[Result]:
 
 
 def memory(backend: str) -> Iterator[Result]:
-    first, last = 1_000, 4_000
+    first, last = 1_000, 10_000
     census = Census(first, last)
     monitors = one_of_each_kind(layers=r"watched\.0")
     fit(Trains(), [monitoring(monitors, backend), census], steps=last, data=torch.randn(8, 16))

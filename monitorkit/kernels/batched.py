@@ -3,13 +3,14 @@
 import math
 from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from monitorkit.compat import foreach_norm
 from monitorkit.devices import upload
-from monitorkit.kernels.blocks import blocks
+from monitorkit.kernels.blocks import FLOATS, blocks
 from monitorkit.kernels.rows import summarize_rows
 from monitorkit.stats.summary import Summary, concat
 
@@ -33,6 +34,9 @@ def by_packing(tensors: Sequence[Tensor], fields: Collection[str]) -> tuple[Summ
     """Lays the tensors out as padded rows of a matrix, a pack at a time. Also returns each tensor's row count."""
     sizes = [tensor.numel() for tensor in tensors]
     width = min(4096, max(32, 1 << (sum(sizes) // len(sizes) // 4).bit_length()))
+    row_counts = [-(-size // width) for size in sizes]
+    if sum(row_counts) * width <= PACK and tensors[0].dtype in FLOATS and not tensors[0].is_mps:
+        return _summarize_pack([t if t.dim() == 1 else t.reshape(-1) for t in tensors], width, fields), row_counts
     row_counts = [0] * len(tensors)
 
     def packs() -> Iterator[list[Tensor]]:
@@ -53,15 +57,13 @@ def by_packing(tensors: Sequence[Tensor], fields: Collection[str]) -> tuple[Summ
 
 
 def _summarize_pack(pack: list[Tensor], width: int, fields: Collection[str]) -> Summary:
-    sizes = tuple(block.numel() for block in pack)
-    gaps = {-size % width for size in sizes} - {0}
-    if not gaps:
-        return summarize_rows((torch.cat(pack) if len(pack) > 1 else pack[0]).view(-1, width), fields)
+    sizes = tuple(map(Tensor.numel, pack))
+    gaps = [-size % width for size in sizes]
+    if not any(gaps):
+        return summarize_rows((torch.cat(pack) if len(pack) > 1 else pack[0].contiguous()).view(-1, width), fields)
     filler = pack[0].new_empty(width)
-    padding = {0: (), **{gap: (filler.narrow(0, 0, gap),) for gap in gaps}}
-    rows = torch.cat(
-        [part for block, size in zip(pack, sizes, strict=True) for part in (block, *padding[-size % width])]
-    )
+    padding = {gap: filler.narrow(0, 0, gap) for gap in set(gaps)}
+    rows = torch.cat(list(chain.from_iterable(zip(pack, map(padding.__getitem__, gaps), strict=True))))
     keep = torch.arange(width, device=rows.device) < _row_lengths(sizes, width, rows.device)
     return summarize_rows(rows.view(-1, width), fields, keep)
 

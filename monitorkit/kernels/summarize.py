@@ -24,25 +24,27 @@ def summarize(
     tensors: Sequence[Tensor | None],
     fields: Collection[str],
     device: torch.device,
-    preferred: Callable[[Tensor], Route | None] = lambda tensor: None,
+    preferred: Callable[[Tensor], Route | None] | None = None,
 ) -> Summary:
     """A summary on `device` with a row per tensor; `None` counts as empty. Never waits for an accelerator.
 
     `fields` must hold `count`, and with a moment the mean and all lower moments. `preferred` lets another
     backend claim tensors for a route of its own.
     """
+    if len(fields) == 1:
+        return {"count": upload([0 if tensor is None else tensor.numel() for tensor in tensors], device)}
     norms_suffice = all(field == "count" or field in batched.NORMS for field in fields)
     batches: dict[tuple[Route, torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
     implicit_zeros: dict[int, int] = {}
     for i, tensor in enumerate(tensors):
         if tensor is None:
             continue
-        if tensor.layout != torch.strided:
+        if tensor.layout is not torch.strided:
             tensor, zeros = stored_values(tensor)
             if zeros:
                 implicit_zeros[i] = zeros
-        if tensor.numel():
-            route = _count_only if len(fields) == 1 else preferred(tensor) or _route(tensor, norms_suffice)
+        if size := tensor.numel():
+            route = (preferred and preferred(tensor)) or _route(tensor, size, norms_suffice)
             batches[route, tensor.device, tensor.dtype][i] = tensor
 
     parts: list[Summary] = []
@@ -60,20 +62,18 @@ def summarize(
         return empty(fields, (len(tensors),), device)
     if len(tensors) == 1:
         return collapse(concat(parts))
+    if len(parts) == 1 and len(runs) == len(tensors) == len(parts[0]["count"]) and not implicit_zeros:
+        return parts[0]  # a row per tensor already
     return by_owner(tuple(runs), len(tensors), device).pool(concat(parts), fields)
 
 
-def _count_only(tensors: Sequence[Tensor], fields: Collection[str]) -> tuple[Summary, list[int]]:
-    return {"count": upload([tensor.numel() for tensor in tensors], home_of(tensors[0].device))}, [1] * len(tensors)
-
-
-def _route(tensor: Tensor, norms_suffice: bool) -> Route:
+def _route(tensor: Tensor, size: int, norms_suffice: bool) -> Route:
     if tensor.is_cpu:
-        return cpu.by_blocks if tensor.numel() > _SMALL else batched.by_packing
-    return _accelerator_route(tensor, norms_suffice)
+        return cpu.by_blocks if size > _SMALL else batched.by_packing
+    return _accelerator_route(tensor, size, norms_suffice)
 
 
-def _accelerator_route(tensor: Tensor, norms_suffice: bool) -> Route:
+def _accelerator_route(tensor: Tensor, size: int, norms_suffice: bool) -> Route:
     in_place = norms_suffice and tensor.dtype in FLOATS and not tensor.is_mps
     # One tensor with gaps would send the whole list down torch's per-tensor fallback.
     dense = in_place and (tensor.is_contiguous() or flat_view(tensor) is not None)

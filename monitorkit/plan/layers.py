@@ -52,6 +52,8 @@ class Layer:
 def current(layers: Sequence[Layer]) -> list[Tensor | None]:
     """The tensor that each layer holds now; a lazy module has none before its first call."""
     tensors = [compat.registered(x.owner, x.attribute) if x.pinned is None else x.pinned for x in layers]
+    if {*map(type, tensors)} <= {nn.Parameter, Tensor}:
+        return tensors
     found = (layer.original if tensor is None else tensor for layer, tensor in zip(layers, tensors, strict=True))
     return [None if tensor is None or is_lazy(tensor) else tensor for tensor in found]
 

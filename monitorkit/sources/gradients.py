@@ -14,9 +14,7 @@ from monitorkit.sources.weights import held_by
 
 def gradient_of(parameter: Tensor) -> Tensor | None:
     main_grad = getattr(parameter, "main_grad", None)
-    if main_grad is not None:
-        return main_grad
-    return parameter.grad if parameter.is_leaf else None
+    return parameter.grad if main_grad is None else main_grad
 
 
 class Gradients(Reader):

@@ -23,10 +23,10 @@ FIELD_SETS = {
 DTYPES = {dtype.name: dtype for dtype in launch.DTYPES.values()}
 
 
-def ptx_of(kernel, arch, tmp_path, signature, constants, options=None):
+def ptx_of(kernel, arch, tmp_path, signature, constants):
     """Also asserts that nothing spills out of the registers."""
     source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
-    compiled = triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
+    compiled = triton.compile(source, target=GPUTarget("cuda", arch, 32))
     (tmp_path / "kernel.cubin").write_bytes(compiled.asm["cubin"])
     command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
     usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
@@ -39,7 +39,7 @@ def ptx_of(kernel, arch, tmp_path, signature, constants, options=None):
 def test_the_main_kernel(tmp_path, arch, fields, dtype):
     signature = {"addresses": "*i64", "chunks": "*i64", "partials": "*fp64"}
     constants = {"DTYPE": DTYPES[dtype], "FIELDS": launch.field_mask(FIELD_SETS[fields]), **launch.TILE}
-    ptx = ptx_of(device_code.summarize_chunks, arch, tmp_path, signature, constants, launch.OPTIONS)
+    ptx = ptx_of(device_code.summarize_chunks, arch, tmp_path, signature, constants)
     assert len(re.findall(r"ld\.global\S*\.v4\.b32", ptx)) >= launch.TILE["LOADS"]
     assert "atom." not in ptx
     # Unwanted fields cost nothing.

@@ -23,9 +23,7 @@ DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16:
 
 # Elements per program: few enough that one activation fills a GPU, and enough to amortise a program's reductions.
 CHUNK = 1 << 15
-TILE = {"LOADS": 4, "LANES": 128}
-# Left to itself, the assembler spills a value or two to get under a round number of registers.
-OPTIONS = {"maxnreg": 168}
+TILE = {"LOADS": 2, "LANES": 128}
 CHANNELS_LAST = {"ROWS": 8, "LANES": 128, "RUN": 1}
 CHANNELS_FIRST = {"ROWS": 1, "LANES": 4, "RUN": 256}
 FINISH_ROWS = 128
@@ -92,7 +90,7 @@ def _one_pass(tensors: Sequence[Tensor], fields: Collection[str]) -> tuple[Summa
     partials, dtype = _partials(len(chunks), chunks.device), DTYPES[tensors[0].dtype]
     with _on(chunks.device):
         kernel = device_code.summarize_chunks[len(chunks),]
-        kernel(addresses, chunks, partials, DTYPE=dtype, FIELDS=field_mask(fields), **TILE, **OPTIONS)
+        kernel(addresses, chunks, partials, DTYPE=dtype, FIELDS=field_mask(fields), **TILE)
         return _finished(partials, bounds, fields), [1] * len(tensors)
 
 
