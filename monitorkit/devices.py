@@ -20,6 +20,11 @@ def move(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=device.type != "cpu")
 
 
+def widened(tensor: Tensor) -> Tensor:
+    """In at least float32."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
 def upload(values: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.float64) -> Tensor:
     """A tensor of host values. `torch.tensor(values, device=...)` would synchronise the stream."""
     pinned = device.type == "cuda" and torch.cuda.is_available()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from monitorkit.devices import upload
+from monitorkit.devices import upload, widened
 from monitorkit.distributed.topology import Topology, Unreadable
 from monitorkit.kernels.backend import Backend
 from monitorkit.plan.job import Read
@@ -20,12 +20,8 @@ OnFailure = Callable[[Layer, Exception], None]
 _TRANSFORMS: dict[str, Callable[[Tensor], Tensor]] = {
     "abs": torch.abs,
     "square": lambda x: x.double().square(),
-    "logsumexp": lambda x: _widened(x).logsumexp(-1),
+    "logsumexp": lambda x: widened(x).logsumexp(-1),
 }
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 class Collector(ABC):
@@ -98,7 +94,7 @@ class Collector(ABC):
         """Takes one tensor, whose true values are `factor` times these, less the positions where `mask` is zero."""
         tensor = tensor.detach()
         if factor is not None:
-            tensor = _widened(tensor) * factor.to(tensor.device)
+            tensor = widened(tensor) * factor.to(tensor.device)
         if (transform := self.probe.transform) is not None:
             tensor = (_TRANSFORMS[transform] if isinstance(transform, str) else transform)(tensor)
         if tensor.numel():
@@ -136,4 +132,4 @@ def _aligned(tensor: Tensor, mask: Tensor) -> tuple[Tensor, Tensor | None]:
 
 def blanked(tensor: Tensor, keep: Tensor | None) -> Tensor:
     """NaN in place of the masked elements, for results that describe only the finite ones."""
-    return tensor if keep is None else _widened(tensor).where(keep, math.nan)
+    return tensor if keep is None else widened(tensor).where(keep, math.nan)

@@ -1,4 +1,4 @@
-"""The collector of facts that describe the whole run, such as the loss."""
+"""The collector of facts that are numbers, such as the loss or an optimizer's epsilon."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -12,6 +12,7 @@ from monitorkit.devices import move, upload
 from monitorkit.distributed.topology import Topology
 from monitorkit.kernels.backend import Backend
 from monitorkit.plan.job import Read
+from monitorkit.plan.layers import current
 from monitorkit.sources.base import Number, Reader
 from monitorkit.stats.summary import Summary, combine
 
@@ -27,6 +28,11 @@ class Numbers(Collector):
 
     def fetch(self, reader: Reader, topology: Topology, hook: str, on_failure: OnFailure) -> None:
         self._note(reader.numbers({fact for read in self.groups for fact in read.fields}, self.probe, hook))
+        for read in (read for read in self.groups if "eps" in read.fields):
+            by_id = reader.epsilons()
+            eps = [max((by_id.get(id(p), 0.0) for p in current(group)), default=0.0) for group in self.groups[read]]
+            count, mean = upload([[value > 0 for value in eps], eps], self.device)
+            self._found[read]["eps"] = {"count": count, "mean": mean}
 
     def _note(self, numbers: Mapping[str, Number | None]) -> None:
         for read in self.groups:

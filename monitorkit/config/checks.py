@@ -7,7 +7,7 @@ from monitorkit.config.rule import check_rule
 from monitorkit.config.spec import MonitorSpec
 from monitorkit.errors import Fault, suggest
 from monitorkit.hooks import HOOKS
-from monitorkit.sources.catalog import ROLES, SOURCES
+from monitorkit.sources.catalog import ATTENTION_STATS, ROLES, SOURCES
 from monitorkit.stats.catalog import DistributionStat, Fact, Feature, Finding, Label, Stat
 
 
@@ -36,6 +36,12 @@ def _check_sources(spec: MonitorSpec) -> Iterator[Fault]:
             else:
                 problem = f"{source.name} does not exist at this hook. It does at: {', '.join(source.hooks)}."
                 yield Fault(spec.path("hook"), hook, problem)
+    if spec.source == "attention":
+        for name, value in {"select": spec.select[0], "transform": spec.transform}.items():
+            if value is not None:
+                yield Fault(spec.path(name), str(value), "does not apply to attention")
+        if spec.channel_dim not in (None, -1, "auto") or (spec.channel_dim and any(x.terms[1:] for x in spec.stats)):
+            yield Fault(spec.path("channel_dim"), spec.channel_dim, "for max_logit or entropy per head, write -1")
     if spec.trainable is not None and SOURCES[spec.source].layers != "parameter":
         yield Fault(spec.path("trainable"), spec.trainable, f"applies to parameters, which {spec.source} does not read")
     if SOURCES[spec.source].layers == "whole":
@@ -47,7 +53,7 @@ def _check_sources(spec: MonitorSpec) -> Iterator[Fault]:
     if SOURCES[spec.source].layers != "module":
         patterns = [pattern.pattern for pattern in (*spec.layers, *spec.exclude)]
         written = {
-            "select": None if spec.source == "metric" else spec.select[0],
+            "select": None if spec.source in ("metric", "optimizer_state") else spec.select[0],
             "mask": spec.mask,
             "stage": next(iter(spec.stage), None),
             "layers": next((pattern for pattern in patterns if pattern in ROLES), None),
@@ -96,6 +102,8 @@ def _problem_with(stat: Expression, spec: MonitorSpec) -> str | None:
 
 def _problem_with_term(term: Term, spec: MonitorSpec) -> str | None:
     source = SOURCES[term.source or spec.source]
+    if (source.name == "attention") != (term.stat.name in ATTENTION_STATS):
+        return f"the source attention has the stats {' and '.join(ATTENTION_STATS)}, and no other source has them"
     if term.stat.name not in source.facts:
         if source.layers == "whole":
             return f"{source.name} has no elements to take a stat of. {suggest(term.stat.name, source.facts)}"
@@ -104,8 +112,9 @@ def _problem_with_term(term: Term, spec: MonitorSpec) -> str | None:
             return f"this is a fact of the source {owner}; write {owner}.{term.stat.name}"
     elif isinstance(term.stat, Fact) and term.stat.hooks and not {*spec.hook} <= {*term.stat.hooks}:
         return f"{term.stat.name} is known only at: {', '.join(term.stat.hooks)}."
-    if source.name == "metric" and (spec.source != "metric" or spec.select[0] is None):
-        return "name the logged metric with `select`, in a monitor whose source is metric"
+    if source.name in ("metric", "optimizer_state") and (spec.source != source.name or spec.select[0] is None):
+        what = "logged metric" if source.name == "metric" else "state's entry, such as exp_avg_sq,"
+        return f"name the {what} with `select`, in a monitor whose source is {source.name}"
     return None
 
 

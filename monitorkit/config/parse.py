@@ -10,7 +10,7 @@ from monitorkit.config import values
 from monitorkit.config.checks import check_monitor
 from monitorkit.config.expression import Expression, parse_expression
 from monitorkit.config.functions import UserFunction, UserStat
-from monitorkit.config.rule import ACTIONS, mapping, parse_rule
+from monitorkit.config.rule import ACTIONS, BEFORE_THE_STEP, mapping, parse_rule
 from monitorkit.config.spec import KEYED_LISTS, Config, MonitorSpec, Options
 from monitorkit.config.values import Parser, choice, integer, several
 from monitorkit.errors import Fault, suggest
@@ -153,7 +153,11 @@ def _parse_monitor(name: str, raw: object, options: Options, faults: list[Fault]
     rule = fields["rule"] = parse_rule(fields, raw["stats"] if fields["stats"] else (), path, faults)
     source = SOURCES[fields["source"]]
     # A guard has to read before the step.
-    train_hook = "on_before_optimizer_step" if rule and rule.changes_step else source.hooks[0]
+    train_hook = (
+        "on_before_optimizer_step"
+        if rule and rule.changes_step and BEFORE_THE_STEP[0] in source.hooks
+        else source.hooks[0]
+    )
     if source.layers == "module":
         if "hook" in fields:
             faults.append(Fault(f"{path}.hook", raw["hook"], "activations are read as they appear; choose a `stage`"))
@@ -161,6 +165,10 @@ def _parse_monitor(name: str, raw: object, options: Options, faults: list[Fault]
             train_hook if stage == "train" else hook_name(stage, "batch_end")
             for stage in fields.setdefault("stage", ("train",))
         )
+    if source.name == "update":
+        fields.setdefault("trainable", True)
+    if source.name == "attention" and "types" not in fields:
+        fields.setdefault("layers", (re.compile("@attention"),))
     hooks = fields.setdefault("hook", (train_hook,))
     looks_always = (
         rule is not None or fields.get("over", "step") != "step" or all(HOOKS[hook].clock != "step" for hook in hooks)

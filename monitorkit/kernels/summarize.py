@@ -7,7 +7,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from monitorkit.devices import home_of, move, upload
+from monitorkit.devices import move, upload
 from monitorkit.kernels import batched, cpu
 from monitorkit.kernels.blocks import FLOATS, flat_view, stored_values
 from monitorkit.stats.segments import Segments

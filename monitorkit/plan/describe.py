@@ -46,7 +46,8 @@ def full(plan: Plan, outlooks: Sequence[Outlook]) -> str:
         if job.exchanged:
             sent = bytes_exchanged(job)
             details.append(_listing("sends", ["a summary per channel" if sent is None else f"{_size(sent)} per rank"]))
-        details += [_listing("holds", held)] if (held := _memory(job)) else []
+        snapshot = [f"a snapshot of {_size(outlook.bytes_copied)} during a due step"] if outlook.bytes_copied else []
+        details += [_listing("holds", held)] if (held := _memory(job) + snapshot) else []
     notes = [*plan.notes, *([_ROUNDING] if any(outlook.job.spec.stage for outlook in outlooks) else [])]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -35,7 +35,7 @@ def jobs_for(spec: MonitorSpec, groups: dict[str, list[Layer]], inventory: Inven
                 probe = replace(
                     probe,
                     optimizer=index,
-                    select=choice if probe.source == spec.source else None,
+                    select=probe.select or (choice if probe.source == spec.source else None),
                     private_to=(label, hook.name) if probe.kind == "features" else None,
                 )
                 trainable = spec.trainable if SOURCES[probe.source].layers == "parameter" else None
@@ -55,6 +55,7 @@ def _needs(spec: MonitorSpec) -> dict[str, tuple[Probe, set[str]]]:
         probe = Probe(
             source,
             collector_kind(spec, term),
+            select=term.stat.name if source == "attention" else None,
             transform=spec.transform if source == spec.source else None,
             mask=spec.mask if SOURCES[source].layers == "module" else None,
             channel_dim=spec.channel_dim,
@@ -68,7 +69,8 @@ def _needs(spec: MonitorSpec) -> dict[str, tuple[Probe, set[str]]]:
     if all(probe.source != spec.source for probe, _ in needs.values()):
         fields_of(count)
     if spec.kind == "channels":
-        fields_of(count).add("absmax")  # tells which channels are dead
+        for _, fields in needs.values():
+            fields.add("absmax")  # tells which channels are dead
     elif spec.rule and spec.source in SCALED_SOURCES and not any(map(reveals_nonfinite, fields_of(count))):
         fields_of(count).add("absmax")  # tells a GradScaler's overflow
     return needs

@@ -53,7 +53,8 @@ def collector_kind(spec: MonitorSpec, term: Term) -> str:
 def read_key(spec: MonitorSpec, term: Term) -> str:
     """Which of a job's reads serves a term."""
     function = f":{term.stat.function.name}" if isinstance(term.stat, UserStat) else ""
-    return f"{term.source or spec.source}:{collector_kind(spec, term)}{function}"
+    source = term.source or spec.source
+    return f"{source}:{collector_kind(spec, term)}{f':{term.stat.name}' if source == 'attention' else function}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -60,6 +60,15 @@ def _nonlinearities(layers: Sequence[Layer]) -> list[Layer]:
     return [layer for layer in layers if layer.owner in stand_ins or (is_leaf(layer.owner) and is_one(layer.owner))]
 
 
+def _attention(layers: Sequence[Layer]) -> list[Layer]:
+    def is_one(module: nn.Module) -> bool:
+        return bool(re.search(r"(?i)(attention|attn)$", type(module).__name__)) or isinstance(
+            module, nn.MultiheadAttention
+        )
+
+    return [x for x in layers if is_one(x.owner) and sum(map(is_one, x.owner.modules())) == 1] or _blocks(layers)
+
+
 def _two_inputs(layers: Sequence[Layer]) -> list[Layer]:
     def required(module: nn.Module) -> int:
         parameters = inspect.signature(module.forward).parameters.values()
@@ -69,6 +78,7 @@ def _two_inputs(layers: Sequence[Layer]) -> list[Layer]:
 
 
 FINDERS: dict[str, Callable[[Sequence[Layer]], list[Layer]]] = {
+    "@attention": _attention,
     "@block": _blocks,
     "@linear": _linear,
     "@head": lambda layers: _linear(layers)[-1:],

@@ -22,6 +22,7 @@ class Outlook:
     layers: list[str]
     keys: list[str]
     bytes_read: int
+    bytes_copied: int  # for the length of a due step, over all ranks
 
 
 def checked_plan(
@@ -75,6 +76,10 @@ def _survey(plan: Plan, readers: Readers) -> list[Outlook]:
                 keys=[f"{job.label}/{stat}/{group}" for stat in job.spec.stat_keys for group in groups]
                 + ([f"{job.label}/fired/total"] if job.spec.rule else []),
                 bytes_read=sum(tensor.numel() * tensor.element_size() for _, tensor in everything),
+                bytes_copied=sum(
+                    tensor.numel() * max(4, tensor.element_size())
+                    for tensor in found.get("update:summary", {}).values()
+                ),
             )
         )
     if complex_layers:

@@ -76,7 +76,7 @@ class Delivery:
     def _explain(self, report: Report, reader: Reader) -> None:
         job = report.job
         reason = reader.why_empty(job.hook.name)
-        if self._messages.has_failed(job.spec.name):
+        if self._messages.has_failed(job.spec.name) or job.spec.source == "attention":  # these have been explained
             return
         if job.spec.select[1:]:
             return  # a list may name arguments that few modules have; layers that have none of them are named apart

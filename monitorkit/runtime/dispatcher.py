@@ -44,6 +44,7 @@ class Dispatcher:
         self._prepared: dict[str | None, dict[Hook, None]] = {}
         for job in (track.job for track in tracks):
             passing = any(SOURCES[read.probe.source].layers in ("module", "whole") for read in job.reads.values())
+            passing |= any(read.probe.source == "update" for read in job.reads.values())
             if job.hook.clock == "step" and (passing or job.spec.changes_step):
                 self._prepared.setdefault(job.hook.stage, {})[job.hook] = None
         self._idle: dict[str, tuple[int, float]] = {}  # by hook, a span of `n` in which nothing is due

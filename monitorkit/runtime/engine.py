@@ -97,8 +97,10 @@ class Engine:
             with plain_math(self._device):
                 self._guards.clip(optimizer)
 
-        if name == "on_train_batch_end" and not self._trainer.lightning_module.automatic_optimization:
-            self._dispatcher.explain_missed_hooks()
+        if name == "on_train_batch_end":
+            self._readers.updates.release()
+            if not self._trainer.lightning_module.automatic_optimization:
+                self._dispatcher.explain_missed_hooks()
 
         if hook.clock != "step":
             self._reporter.settle_late()
@@ -135,6 +137,7 @@ class Engine:
     def _before_step(self, optimizer: Any) -> None:
         index = self._readers.optimizers.index(optimizer)
         self._readers.loss_scale.on_before_optimizer_step(index)
+        self._readers.updates.before_step(optimizer)
 
     def _after_batch(self, outputs: Any, *_: Any) -> None:
         if self._reporter.late:

@@ -16,6 +16,7 @@ from monitorkit.plan.job import Job, Probe, Read
 from monitorkit.plan.layers import Layer
 from monitorkit.runtime.measuring import Collected
 from monitorkit.sources import timing
+from monitorkit.sources.activations import Recipient
 from monitorkit.sources.catalog import SCALED_SOURCES, SOURCES
 from monitorkit.sources.readers import Readers
 from monitorkit.stats.summary import reveals_nonfinite
@@ -38,6 +39,8 @@ class Gatherer:
         reads = [read for job in jobs for read in job.reads.values()]
         if stage == "train":
             self._readers.run.listen({x for read in reads if read.probe.source == "run" for x in read.fields}, n)
+            updated = (read.admitted() for read in reads if read.probe.source == "update")
+            self._readers.updates.listen(layer for groups in updated for group in groups for layer in group)
         self._readers.metrics.listen({x.probe.select for x in reads if x.probe.source == "metric"}, stage, n)
         tapped = False
         for hook in dict.fromkeys(job.hook for job in jobs):
@@ -54,7 +57,8 @@ class Gatherer:
             collector.take()  # left over from a window that was cut short
             self._listening[collector] = n
         try:
-            self._readers.activations.listen(collector.probe, collector.layers, batch, partial(self._offer, collector))
+            recipient = Recipient(partial(self._offer, collector), partial(self._layer_failed, collector))
+            self._readers.activations.listen(collector.probe, collector.layers, batch, recipient)
         except Exception:
             collector.spoil(collector.layers)
             raise
@@ -126,7 +130,14 @@ class Gatherer:
             spec = job.spec
             layers = job.own_read.layers
             silent = [x.name for x in layers if not any((spec.source, select, x) in heard for select in spec.select)]
-            if silent:
+            if silent and spec.source == "attention":
+                self._messages.once(
+                    f"Monitor {spec.name} saw no attention in {abridge(silent, 8)}. It sees nn.MultiheadAttention and "
+                    "F.scaled_dot_product_attention outside compiled code: load Hugging Face models with "
+                    "attn_implementation='sdpa', and under torch.compile wrap these modules' calls in "
+                    "torch.compiler.disable or compile the rest of the block alone."
+                )
+            elif silent:
                 text = (
                     f"Monitor {spec.name} got no {spec.source} from {abridge(silent, 8)} in its first reading: "
                     f"not called{here}, or no such floating tensor there. They are read if that changes."

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from monitorkit.plan.job import Job
+from monitorkit.plan.job import Job, read_key
 from monitorkit.runtime.measuring import Collected
 from monitorkit.runtime.reports import Result
 from monitorkit.runtime.track import Track
@@ -19,11 +19,11 @@ class ChannelTrack(Track):
 
     def _measure(self, collected: Collected) -> dict[Any, Any]:
         readings = {}
-        for (group, width), summary in collected[self.job.own_key].items():
-            for stat in self.job.spec.stats:
+        for stat in self.job.spec.stats:
+            for (group, width), summary in collected[read_key(self.job.spec, stat.terms[0])].items():
                 parts = [Reading.of(term.stat, summary) for term in stat.terms if isinstance(term.stat, Stat)]
                 readings[group, width, stat.key] = parts[0].over(parts[1]) if parts[1:] else parts[0]
-            readings[group, width, "alive"] = Reading((summary["absmax"] != 0).double(), summary["count"] > 0)
+                readings[group, width, "alive"] = Reading((summary["absmax"] != 0).double(), summary["count"] > 0)
         return readings
 
     def _conclude(self, plain: dict[Any, Any]) -> Result:

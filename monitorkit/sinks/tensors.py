@@ -49,7 +49,7 @@ class ChannelStore:
             job = report.job
             if job.spec.kind == "channels" and report.tensors:
                 select = job.own_read.probe.select
-                suffix = "" if select == job.spec.select[0] else f":{select}"
+                suffix = "" if select not in job.spec.select[1:] else f":{select}"
                 parts = self._latest.setdefault(job.spec.name, {}).setdefault(job.hook.stage, {})
                 parts[job.label] = {layer + suffix: stats for layer, stats in report.tensors.items()}
 

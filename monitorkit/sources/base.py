@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from monitorkit.plan.job import Probe
 from monitorkit.plan.layers import Layer
@@ -21,6 +22,8 @@ class Batch(NamedTuple):
 
 
 class Reader(ABC):
+    _optimizers: Sequence[Optimizer] = ()
+
     def read(self, layers: Sequence[Layer], probe: Probe, hook: str) -> Iterator[Batch]:
         """The layers' tensors as they are now. A layer has a tensor in at most one of the batches."""
         return iter(())
@@ -32,6 +35,11 @@ class Reader(ABC):
     def expected(self, layers: Sequence[Layer], probe: Probe) -> Sequence[Tensor | None]:
         """For the plan: a tensor the size of what `read` will give for each layer, or `None` if it gives nothing."""
         return [torch.empty(0)] * len(layers)
+
+    def epsilons(self) -> dict[int, float]:
+        """Each parameter's `eps`, by its id, where its optimizer has one."""
+        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
+        return {id(p): group["eps"] for group in groups if isinstance(group.get("eps"), float) for p in group["params"]}
 
     def held_by_optimizers(self) -> set[int] | None:
         """The ids of the tensors that some optimizer updates, or `None` where that does not apply."""

@@ -47,8 +47,10 @@ _AFTER_LOGGING = (
 )
 _FORM = ("shape", "dtype", "device")
 _TIMES = ("step_secs", "data_secs", "epoch_secs", "monitor_share")
+ATTENTION_STATS = ("max_logit", "entropy")
 
 ROLES = {
+    "@attention": "the innermost modules whose class is named after attention; else the same as @block",
     "@block": "the outermost numbered modules, such as transformer.h.3; in a model without any, the same as @linear",
     "@linear": "linear layers and convolutions",
     "@head": "the last of those",
@@ -57,9 +59,21 @@ ROLES = {
 }
 
 _SOURCES = [
-    Source("param", "the weights", "parameter", _EVERYWHERE, (*_FORM, "trainable", "tied", "in_optimizer")),
+    Source("param", "the weights", "parameter", _EVERYWHERE, (*_FORM, "trainable", "tied", "in_optimizer", "eps")),
     Source("buffer", "the buffers, such as running statistics", "buffer", _EVERYWHERE, (*_FORM, "tied")),
-    Source("grad", "the gradients of the weights, without any loss scale", "parameter", _WITH_GRADIENTS, _FORM),
+    Source(
+        "grad", "the gradients of the weights, without any loss scale", "parameter", _WITH_GRADIENTS, (*_FORM, "eps")
+    ),
+    Source("update", "the weights after the optimizer's step minus those before", "parameter", _BATCH_ENDS[:1]),
+    Source(
+        "optimizer_state",
+        "an entry of the optimizer's state, named by `select`",
+        "parameter",
+        ("on_train_batch_end", "on_train_epoch_end", "on_train_end", "on_save_checkpoint", "on_exception"),
+        _FORM,
+    ),
+    Source("adam_ratio", "the gradients over the root of Adam's second moment", "parameter", _BATCH_ENDS[:1]),
+    Source("attention", "the scores of stock attention, for the stats max_logit and entropy", "module", _TAPPED),
     Source("input", "what modules are called with", "module", _TAPPED, _FORM),
     Source("output", "what modules return", "module", _TAPPED, _FORM),
     Source(

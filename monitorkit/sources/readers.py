@@ -14,6 +14,7 @@ from monitorkit.sources.base import Reader
 from monitorkit.sources.gradients import Gradients
 from monitorkit.sources.loss_scale import LossScale
 from monitorkit.sources.metric import Metrics
+from monitorkit.sources.optimizer import AdamRatio, OptimizerState, Updates
 from monitorkit.sources.run import RunFacts
 from monitorkit.sources.weights import Weights
 
@@ -30,13 +31,18 @@ class Readers:
         self.is_timed = False
         self.loss_scale = LossScale(scaler, self.optimizers, device)
         self.topology = Topology(trainer)
-        self.activations = Activations(self.loss_scale, self.topology.data_parallel)
+        self.activations = Activations(self.loss_scale, self.topology.data_parallel, device)
+        self.updates = Updates()
+        gradients = Gradients(self.optimizers, self.loss_scale)
         self.run = RunFacts(self.optimizers, self.loss_scale, device)
         self.metrics = Metrics(trainer)
         self._by_source: dict[str, Reader] = {
             **dict.fromkeys(["param", "buffer"], Weights(self.optimizers)),
-            "grad": Gradients(self.optimizers, self.loss_scale),
-            **dict.fromkeys(["input", "output", "output_grad"], self.activations),
+            "grad": gradients,
+            "update": self.updates,
+            "optimizer_state": OptimizerState(self.optimizers),
+            "adam_ratio": AdamRatio(self.optimizers, gradients),
+            **dict.fromkeys(["input", "output", "output_grad", "attention"], self.activations),
             "run": self.run,
             "metric": self.metrics,
         }

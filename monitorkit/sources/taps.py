@@ -48,7 +48,7 @@ class Tap:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A model that is copied or pickled in the middle of a due batch takes its hooks along.
-        return _Inert, ()
+        return Inert, ()
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], last: Any) -> Any:
         is_input = self._source == "input"
@@ -107,7 +107,7 @@ def argument_names(module: nn.Module) -> tuple[str, ...]:
     return tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
 
 
-class _Inert:
+class Inert:
     def __call__(self, *_: object) -> None:
         return None
 

@@ -174,6 +174,7 @@ _FACTS = [
     Fact("epoch_secs", "seconds that the epoch took, without validation", ("on_train_epoch_end",)),
     Fact("monitor_share", "monitorkit's share of the host time of the steps since the last reading", _IN_THE_STEP[:1]),
     Fact("peak_memory", "the most bytes in use so far, by tensors on CUDA or else by the process"),
+    Fact("eps", "the optimizer's epsilon; the largest, for a group"),
     Label("shape", "the tensor's shape"),
     Label("dtype", "its dtype"),
     Label("device", "its device"),
@@ -196,6 +197,9 @@ NAMED: dict[str, BaseStat] = {
         "unused", "names a trainable parameter with no gradient", findings.UNUSED_INPUTS, findings.unused
     ),
     "finding": Finding("finding", "says what keeps a parameter from training", findings.AUDIT_INPUTS, findings.audit),
+    # The attention source hands over one of these values per query.
+    "max_logit": Stat("max_logit", "attention's largest scaled q.k", ("max",), lambda s: s["max"]),
+    "entropy": Stat("entropy", "the mean entropy of attention's weights, in nats", ("mean",), lambda s: s["mean"]),
     "histogram": DistributionStat("histogram", "the finite values in 64 bins", lambda d: d.histogram()),
     "mean_tensor": Feature("mean_tensor", "element-wise mean of the batches, to a file"),
 }

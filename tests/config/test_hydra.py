@@ -24,10 +24,15 @@ def app(tmp_path):
         yield lambda *overrides: compose("config", list(overrides))
 
 
+class Attention(nn.Module):
+    def forward(self, x):
+        return nn.functional.scaled_dot_product_attention(x, x, x)
+
+
 def with_attention():
     net = Net()
     net.spare = nn.Parameter(torch.ones(1))
-    net.h[1].add_module("attn", nn.Identity())
+    net.h[1].add_module("attn", Attention())
     net.h[1].register_forward_pre_hook(lambda block, args: block.attn(*args))
     return net
 

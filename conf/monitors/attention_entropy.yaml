@@ -1,0 +1,13 @@
+# @package monitors.attention_entropy
+# The mean entropy of each layer's attention weights.
+defaults: [/monitorkit/base]
+source: attention
+stats: [entropy]
+channel_dim: null  # -1 for each head apart
+group_by: [module]
+optional: true
+layers: '@attention'
+exclude: null
+every: ${monitorkit.every}
+start: 0
+stop: null

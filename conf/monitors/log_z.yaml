@@ -1,0 +1,19 @@
+# @package monitors.log_z
+# The mean logsumexp of the output logits; warns when it runs away.
+defaults: [/monitorkit/base]
+source: output
+transform: logsumexp
+stats: [mean]
+when:
+  stat: mean
+  above: 30
+  below: -10
+  hint: "The output logits are drifting. Add a z-loss of 1e-4 (log Z)^2, or weight decay."
+then: [warn]
+mask: null
+group_by: [module]
+layers: '@head'
+exclude: null
+every: ${monitorkit.every}
+start: 0
+stop: null

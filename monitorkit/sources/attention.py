@@ -1,0 +1,142 @@
+"""Seeing the queries and keys of stock attention, without touching the call that the model makes."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
+
+from monitorkit import compat
+from monitorkit.kernels.attention import Attention
+from monitorkit.sources.taps import Inert
+
+# Takes a way to get the calls, so that whatever goes wrong in working them out is the listener's to report.
+Listener = Callable[[Callable[[], Iterator[Attention]]], None]
+
+
+class AttentionTap:
+    """Listens to the attention within one module's calls, between `attach` and `detach`."""
+
+    def __init__(self, module: nn.Module, listener: Listener) -> None:
+        self._module = module
+        self._listener = listener
+        self._handles: list[RemovableHandle] = []
+        self._modes: list[_Overhear] = []
+
+    def attach(self) -> None:
+        self._handles = [
+            self._module.register_forward_pre_hook(_Hook(self._enter), with_kwargs=True),
+            self._module.register_forward_hook(_Hook(self._leave), always_call=True),
+        ]
+
+    def detach(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if module is not self._module or compat.in_backward():
+            return
+        if isinstance(module, nn.MultiheadAttention):
+            # From its arguments: a function mode would take the module off its fast path.
+            self._hear(lambda: _multihead_calls(module, args, kwargs))
+        else:
+            self._modes.append(_Overhear(self._hear).__enter__())
+
+    def _leave(self, module: nn.Module, *_: object) -> None:
+        if module is self._module and self._modes:
+            self._modes.pop().__exit__(None, None, None)
+
+    def _hear(self, calls: Callable[[], Iterator[Attention]]) -> None:
+        with compat.outside_dispatch_modes():
+            self._listener(calls)
+
+
+class _Hook:
+    """Does nothing in compiled code, which cannot be listened to, or in a copy of the model."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+
+    def __call__(self, *args: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._function(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Inert, ()
+
+
+class _Overhear(TorchFunctionMode):
+    def __init__(self, listener: Listener) -> None:
+        super().__init__()
+        self._listener = listener
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.scaled_dot_product_attention and not torch.compiler.is_compiling():
+            self._listener(lambda: _sdpa_calls(*args, **kwargs))
+        return func(*args, **kwargs)
+
+
+def _sdpa_calls(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    **_: object,
+) -> Iterator[Attention]:
+    masks = [] if attn_mask is None else [attn_mask.expand(*query.shape[:-1], key.size(-2))]
+    query, key, *masks = (_with_batch_and_heads(tensor) for tensor in (query, key, *masks))
+    yield Attention(query, key, masks, is_causal, scale)
+
+
+def _with_batch_and_heads(tensor: Tensor) -> Tensor:
+    if tensor.dim() < 4:
+        return tensor.reshape(-1, 1, *tensor.shape[-2:])
+    return tensor.flatten(0, -4)
+
+
+def _multihead_calls(
+    module: nn.MultiheadAttention, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Iterator[Attention]:
+    given = inspect.signature(nn.MultiheadAttention.forward).bind(module, *args, **kwargs).arguments
+    query, key = given["query"], given["key"]
+    if query.is_nested:  # without their padding, the samples differ in length
+        for one_query, one_key in zip(query.unbind(), key.unbind(), strict=True):
+            yield Attention(*_project(module, one_query[None], one_key[None]))
+        return
+    if query.dim() == 2:
+        query, key = query[None], key[None]
+    elif not module.batch_first:
+        query, key = query.transpose(0, 1), key.transpose(0, 1)
+    length = key.size(1)
+    query, key = _project(module, query, key)
+
+    masks = []
+    if (mask := given.get("attn_mask")) is not None:
+        masks.append(mask if mask.dim() == 2 else mask.unflatten(0, (-1, module.num_heads)))
+    if (mask := given.get("key_padding_mask")) is not None:
+        masks.append(mask.view(-1, 1, 1, length))
+    # Here true hides a position, and the keys that the module appends are never hidden.
+    masks = [F.pad(mask, (0, key.size(2) - length)) for mask in masks]
+    yield Attention(query, key, [~mask if mask.dtype == torch.bool else mask for mask in masks])
+
+
+def _project(module: nn.MultiheadAttention, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+    """From (batch, time, width) to (batch, heads, time, size)."""
+    packed = module.in_proj_weight
+    weights = (module.q_proj_weight, module.k_proj_weight) if packed is None else packed.chunk(3)
+    biases = (None, None) if module.in_proj_bias is None else module.in_proj_bias.chunk(3)
+    query, key = (F.linear(x.to(w.dtype), w, b) for x, w, b in zip((query, key), weights, biases, strict=False))
+    if module.bias_k is not None:
+        key = torch.cat([key, module.bias_k.expand(len(key), 1, -1)], dim=1)
+    if module.add_zero_attn:
+        key = F.pad(key, (0, 0, 0, 1))
+    heads = (module.num_heads, -1)
+    return query.unflatten(-1, heads).transpose(1, 2), key.unflatten(-1, heads).transpose(1, 2)
