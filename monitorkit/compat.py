@@ -159,13 +159,19 @@ def device_mesh(strategy: object) -> Any:
     return getattr(strategy, "_device_mesh", None)
 
 
+def is_spawned(trainer: Trainer) -> bool:
+    """Whether the strategy starts its ranks with `multiprocessing`, as `ddp_spawn` and `ddp_notebook` do."""
+    return any(cls.__name__ == "_MultiProcessingLauncher" for cls in type(trainer.strategy.launcher).__mro__)
+
+
 class FlatShard:
     """This rank's stretch of a parameter that FSDP (the first) has flattened together with others."""
 
     def __init__(self, wrapper: Any, flat: Any, index: int) -> None:
         info = flat._shard_param_infos[index]
         self._flat = flat
-        self._start = info.offset_in_shard or 0
+        self._offset = info.offset_in_shard or 0
+        self.start: int = info.intra_param_start_idx or 0  # in the flattened parameter
         self.numel: int = info.numel_in_shard or 0
         self.shape: torch.Size = flat._shapes[index]
         self.is_split: bool = wrapper._handle.uses_sharded_strategy
@@ -174,7 +180,7 @@ class FlatShard:
 
     def weights(self) -> Tensor:
         """During a batch the parameter itself may be a view of the gathered whole, in another dtype."""
-        weights = self._flat._local_shard[self._start : self._start + self.numel]
+        weights = self._flat._local_shard[self._offset : self._offset + self.numel]
         return weights if self.is_split else weights.view(self.shape)
 
     def has_gradient(self) -> bool:

@@ -117,3 +117,8 @@ def test_registered():
     assert compat.registered(norm, "weight") is norm.weight
     assert compat.registered(norm, "running_var") is norm.running_var
     assert compat.registered(norm, "eps") is None
+
+
+def test_is_spawned():
+    spawned = [compat.is_spawned(make_trainer(strategy=name, devices=2)) for name in ("ddp_spawn", "ddp")]
+    assert spawned == [True, False]

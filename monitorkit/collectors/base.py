@@ -63,14 +63,18 @@ class Collector(ABC):
         for batch in reader.read(self.layers, self.probe, hook):
             if topology.has_shards or self.probe.across_ranks:
                 tensors = list(batch.tensors)
-                for i, layer in enumerate(self.layers):
+                for i, (layer, tensor) in enumerate(zip(self.layers, batch.tensors, strict=True)):
                     try:
-                        tensors[i] = None if tensors[i] is None else topology.counted(layer, tensors[i], self.probe)
+                        tensors[i] = None if tensor is None else self.counted(topology, layer, tensor)
                     except Unreadable as error:
                         tensors[i] = None
                         on_failure(layer, error)
                 batch = Batch(tensors, batch.factor)
             self.offer_all(batch, on_failure)
+
+    def counted(self, topology: Topology, layer: Layer, tensor: Tensor) -> Tensor | None:
+        """The elements of a tensor that this rank is to offer."""
+        return topology.counted(layer, tensor, self.probe)
 
     def spoil(self, layers: Iterable[Layer]) -> None:
         """Leaves the groups of these layers without a value in the next `take`: what is left is not their value."""

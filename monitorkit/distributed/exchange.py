@@ -15,8 +15,8 @@ from monitorkit.sources.catalog import SOURCES
 from monitorkit.stats.distribution import BUCKETS
 from monitorkit.stats.summary import Summary, empty, peaks
 
-# A module's widths are agreed on in a table with a slot per remainder by this prime.
-_WIDTH_SLOTS = 61
+# A module's widths are agreed on in a table with a slot per remainder by the prime 61, and one for a width of 0.
+_WIDTH_SLOTS = 62
 # The most named values that a user's function can have pooled.
 _ENTRY_SLOTS = 16
 _RANK_BITS = 20
@@ -56,13 +56,13 @@ class Exchange:
             return {}
         table = []
         for read, found in channels:
-            slots = [0] * (len(read.groups) * _WIDTH_SLOTS)
+            slots = [-1] * (len(read.groups) * _WIDTH_SLOTS)
             for group, width in sorted(found):
-                slots[group * _WIDTH_SLOTS + width % _WIDTH_SLOTS] = width
+                slots[group * _WIDTH_SLOTS + _slot(width)] = width
             table += slots
         agreed = iter(all_max(upload(table, self._device)).view(-1, _WIDTH_SLOTS).tolist())
         return {
-            read: [(group, int(width)) for group in range(len(read.groups)) for width in next(agreed) if width]
+            read: [(group, int(width)) for group in range(len(read.groups)) for width in next(agreed) if width >= 0]
             for read, _ in channels
         }
 
@@ -122,28 +122,40 @@ class Exchange:
         return [{"count": torch.zeros_like(keys), "max": keys}], unpack
 
 
-def _badness(job: Job, collected: dict[str, Any]) -> Tensor | None:
-    """How bad this rank's own batch was, for a rule on data that no other rank sees."""
+def _slot(width: int) -> int:
+    return width and 1 + width % (_WIDTH_SLOTS - 1)
+
+
+def _own_data(job: Job) -> str | None:
+    """The key of what a rule tests, if that comes from data that no other rank sees, so that a rank can be named."""
     rule = job.spec.rule
     stat = job.spec.expression(rule.stat) if rule else None
     if not rule or not stat or not job.exchanged or rule.below is not None:
         return None
-    layers, key = SOURCES[job.spec.source].layers, read_key(job.spec, stat.terms[0])
-    if layers == "whole" and key.endswith(":numbers"):
-        sizes = [collected[key][stat.stat.name]["mean"]]
-    elif layers == "module" and key.endswith(":summary"):
-        summary = collected.get(BLAME, collected[key])
-        sizes = [
-            value.abs().where(summary["count"] > 0, 0.0) for f, value in summary.items() if f not in ("count", "sketch")
-        ]
-    else:
+    key = read_key(job.spec, stat.terms[0])
+    kind = {"whole": ":numbers", "module": ":summary"}.get(SOURCES[job.spec.source].layers)
+    return key if kind and key.endswith(kind) else None
+
+
+def _badness(job: Job, collected: dict[str, Any]) -> Tensor | None:
+    """How bad this rank's own batch was."""
+    if (key := _own_data(job)) is None:
         return None
-    return torch.cat(sizes).nan_to_num(torch.inf, torch.inf).amax() if sizes else None
+    if key.endswith(":numbers"):
+        assert job.spec.rule is not None
+        stat = job.spec.expression(job.spec.rule.stat)
+        assert stat is not None
+        sizes = collected[key][stat.stat.name]["mean"]
+    else:
+        summary = collected.get(BLAME, collected[key])
+        fields = [value.abs() for field, value in summary.items() if field not in ("count", "sketch")]
+        sizes = torch.stack(fields or [summary["count"]]).where(summary["count"] > 0, 0.0)
+    return sizes.nan_to_num(torch.inf, torch.inf).amax()
 
 
 def bytes_exchanged(job: Job) -> int | None:
     """What each rank sends per report, whatever their number; `None` where that depends on the layers' widths."""
-    values = 0
+    values = 6 if _own_data(job) else 0  # a rank's two keys, their NaN flags and their counts
     for read in (job.reads[key] for key in job.exchanged):
         kind = read.probe.kind
         if kind == "channels":

@@ -66,8 +66,6 @@ def _problem(job: Job, read: Read, topology: Topology) -> str | None:
         return None
     if split and (problem := why_needs_whole(probe)):
         return f"{abridge([layer.name for layer in split], 2)} is sharded, so {problem}"
-    if probe.channel_dim is not None and any(map(topology.is_flat, read.layers)):
-        return "FSDP flattens the parameters, which leaves them no channels; FSDP2 keeps their shapes"
     if job.spec.reduce == "mean" and job.hook.clock == "step" and job.hook.stage != "train" and topology.world > 1:
         is_mean_anyway = probe.kind in ("numbers", "function")
         if _differs(job, read, topology) and not is_mean_anyway:

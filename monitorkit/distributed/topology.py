@@ -8,6 +8,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from monitorkit import compat
+from monitorkit.distributed.parts import FlatPart, MeshPart, Part
 from monitorkit.distributed.regions import TENSOR_PARALLEL, Regions
 from monitorkit.plan.job import Probe
 from monitorkit.plan.layers import Inventory, Layer, current
@@ -74,8 +75,12 @@ class Topology:
             return self._flat[layer].is_split
         return bool(_split_dims(layer.pinned))
 
-    def is_flat(self, layer: Layer) -> bool:
-        return layer in self._flat
+    def part(self, layer: Layer, tensor: Any) -> Part | None:
+        """Where what `counted` gives lies in the whole tensor; `None` if it is the whole, in its own shape."""
+        if _split_dims(tensor):
+            return MeshPart(tensor.shape, tensor.device_mesh, tensor.placements)
+        shard = self._flat.get(layer)
+        return FlatPart(shard.shape or (1,), shard.start) if shard else None
 
     def counted(self, layer: Layer, tensor: Any, probe: Probe) -> Tensor | None:
         """The elements that this rank counts, or `None`. Raises `Unreadable` on all ranks alike."""
@@ -106,7 +111,8 @@ class Topology:
 
     def has_gradient(self, layer: Layer) -> bool:
         """Whether another rank has a gradient for a flat parameter of which this one has no elements."""
-        return layer in self._flat and self._flat[layer].has_gradient()
+        shard = self._flat.get(layer)
+        return shard is not None and not shard.numel and shard.has_gradient()
 
 
 def _split_dims(tensor: Any) -> Sequence[int]:
@@ -119,9 +125,5 @@ def _split_dims(tensor: Any) -> Sequence[int]:
 def _check(tensor: Any, probe: Probe) -> None:
     if any(p.is_partial() and tensor.device_mesh.size(i) > 1 for i, p in enumerate(tensor.placements)):
         raise Unreadable("it is a sum that is still spread over the ranks (Partial); leave it out with `exclude`")
-    if dims := _split_dims(tensor):
-        if problem := why_needs_whole(probe):
-            raise Unreadable(problem)
-        channel = -1 if probe.channel_dim == "auto" else probe.channel_dim
-        if isinstance(channel, int) and channel % tensor.dim() in dims:
-            raise Unreadable("its channels are split over the ranks; keep another axis, or watch the enclosing block")
+    if _split_dims(tensor) and (problem := why_needs_whole(probe)):
+        raise Unreadable(problem)

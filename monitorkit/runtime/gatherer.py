@@ -84,7 +84,7 @@ class Gatherer:
             with plain_math(tensor.device):
                 topology = self._readers.topology
                 is_plain = collector.probe.kind == "labels" or not (topology.has_shards or collector.probe.across_ranks)
-                if (counted := tensor if is_plain else topology.counted(layer, tensor, collector.probe)) is not None:
+                if (counted := tensor if is_plain else collector.counted(topology, layer, tensor)) is not None:
                     collector.offer(layer, counted, factor, mask)
         except Exception as error:
             self._layer_failed(collector, layer, error)

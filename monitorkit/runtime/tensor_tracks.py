@@ -19,7 +19,10 @@ class ChannelTrack(Track):
 
     def _measure(self, collected: Collected) -> dict[Any, Any]:
         readings = {}
-        for (group, width), summary in collected[self.job.own_key].items():
+        found = collected[self.job.own_key]
+        for (group, width), summary in found.items():
+            if (group, 0) in found:
+                continue
             for stat in self.job.spec.stats:
                 parts = [Reading.of(term.stat, summary) for term in stat.terms if isinstance(term.stat, Stat)]
                 readings[group, width, stat.key] = parts[0].over(parts[1]) if parts[1:] else parts[0]

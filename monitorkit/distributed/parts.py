@@ -1,0 +1,67 @@
+"""Where a rank's part of a tensor lies in the whole, so that its channels land in the right rows."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Located(NamedTuple):
+    """
+    Attributes:
+        tensor: The part, with as many axes as the whole.
+        keep: Where that holds elements and not padding, if it has any.
+        channels: The index in the whole of each of its channels.
+    """
+
+    tensor: Tensor
+    keep: Tensor | None
+    channels: Tensor
+
+
+@dataclass(frozen=True)
+class MeshPart:
+    """The local tensor of a DTensor."""
+
+    shape: Sequence[int]
+    mesh: Any
+    placements: tuple[Any, ...]
+
+    def locate(self, tensor: Tensor, dim: int) -> Located:
+        return Located(tensor, None, _local_indices(self, dim))
+
+
+@lru_cache(maxsize=256)
+def _local_indices(part: MeshPart, dim: int) -> Tensor:
+    """Shards the indices as the tensor was sharded, which holds for uneven and strided shards too. Nothing is sent."""
+    from torch.distributed.tensor import Replicate, distribute_tensor  # too slow an import for a single-device run
+
+    line = [size if axis == dim else 1 for axis, size in enumerate(part.shape)]
+    indices = torch.arange(part.shape[dim], device=part.mesh.device_type).view(line)
+    placements = [p if getattr(p, "dim", None) == dim else Replicate() for p in part.placements]
+    return distribute_tensor(indices, part.mesh, placements, src_data_rank=None).to_local().flatten()
+
+
+@dataclass(frozen=True)
+class FlatPart:
+    """A stretch of a flattened tensor, which may start and end in the middle of a row."""
+
+    shape: Sequence[int]
+    start: int
+
+    def locate(self, tensor: Tensor, dim: int) -> Located:
+        row = math.prod(self.shape[1:])
+        first_row, before = divmod(self.start, row)
+        padding = before, -(before + tensor.numel()) % row
+        tensor = tensor.flatten()
+        rows, keep = (F.pad(x, padding).view(-1, *self.shape[1:]) for x in (tensor, torch.ones_like(tensor).bool()))
+        channels = torch.arange(rows.size(dim), device=rows.device)
+        return Located(rows, keep, channels + first_row if dim == 0 else channels)
+
+
+Part = MeshPart | FlatPart
