@@ -29,7 +29,8 @@ class Delivery:
         self._record = launch.record
         self.last_seen: dict[str, str] = {}  # for `on_change`
         self._alarms = Alarms(trainer)
-        self._sinks: list[Sink] = [CallbackMetricsSink(trainer), launch.channels]
+        self._metrics = CallbackMetricsSink(trainer)
+        self._sinks: list[Sink] = [self._metrics, launch.channels]
         if trainer.is_global_zero:
             loggers = (
                 WandbSink(cast(WandbLogger, x)) if is_a(x, "WandbLogger") else LoggerSink(x) for x in trainer.loggers
@@ -72,6 +73,7 @@ class Delivery:
 
     def close(self) -> None:
         self._alarms.close()
+        self._metrics.close()
 
     def _explain(self, report: Report, reader: Reader) -> None:
         job = report.job

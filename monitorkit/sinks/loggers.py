@@ -11,6 +11,10 @@ from lightning.pytorch.loggers import Logger
 from monitorkit import compat
 from monitorkit.sinks.base import Histogram, Report, chart_rows
 
+# Lightning returns a spawned rank's metrics through a pipe that it reads only once the rank has exited. Too many
+# would fill the pipe, and the rank would never exit.
+_MOST_RETURNED = 100
+
 
 def is_a(logger: Logger, class_name: str) -> bool:
     """By name, since the separate `pytorch_lightning` package has its own copy of each class."""
@@ -46,8 +50,16 @@ class CallbackMetricsSink:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
+        self._keys: dict[str, float] = {}
 
     def write(self, reports: Sequence[Report]) -> None:
         for _, row, _ in chart_rows(reports):
             values = torch.tensor(list(row.values()), dtype=torch.float64, device="cpu")
             compat.callback_metrics(self._trainer).update(zip(row, values.unbind(), strict=True))
+            self._keys |= row
+
+    def close(self) -> None:
+        if compat.is_spawned(self._trainer):
+            totals_first = sorted(self._keys, key=lambda key: not key.endswith("/total"))
+            for key in totals_first[_MOST_RETURNED:]:
+                compat.callback_metrics(self._trainer).pop(key, None)
