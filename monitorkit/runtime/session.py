@@ -10,6 +10,8 @@ from lightning.pytorch import LightningModule, Trainer
 from rich.text import Text
 
 from monitorkit.config.spec import Config
+from monitorkit.distributed.planning import distribute
+from monitorkit.distributed.topology import Topology
 from monitorkit.errors import Fault
 from monitorkit.hooks import HOOKS, Hook, hook_name
 from monitorkit.messages import Messages, log
@@ -133,8 +135,14 @@ class Session:
         specs = [spec for spec in self._config.monitors if hook.name in spec.hook]
         if specs and not self._config.faults and not self._config.options.dry_run:
             faults: list[Fault] = []
-            plan = compile_plan(specs, Inventory(self._module), 0, faults)
-            self._new_engine(Plan([job for job in plan.jobs if job.hook is hook]), Readers()).on(hook, ())
+            inventory, readers = Inventory(self._module), Readers()
+            readers.topology = Topology(self._trainer)  # some strategies load a checkpoint into a sharded model
+            readers.topology.adopt(inventory)
+            plan = Plan([job for job in compile_plan(specs, inventory, 0, faults).jobs if job.hook is hook])
+            distribute(plan, readers.topology, faults)
+            self._new_engine(plan, readers).on(hook, ())
+            for note in plan.notes:
+                self._messages.once(note)
             for fault in faults:
                 self._messages.once(f"At {hook.name} the model may not be built yet: {fault}")
 
