@@ -26,7 +26,10 @@ class Windows(Dataset[Tensor]):
 
 
 class ByteText(L.LightningDataModule):
-    """Batches of `context + 1` bytes from `path`, or from the help text that ships with Python."""
+    """Batches of `context + 1` bytes from `path`, or from the help text that ships with Python.
+
+    Every rank draws the same batch and keeps its share, so a run is the same on any number of devices.
+    """
 
     def __init__(self, path: str | None, context: int, batch_size: int, seed: int) -> None:
         super().__init__()
@@ -43,6 +46,16 @@ class ByteText(L.LightningDataModule):
         self.val_set = Windows(tokens[split:], window, stride=context)
         self.batch_size = batch_size
         self.seed = seed
+
+    def setup(self, stage: str) -> None:
+        if self.trainer is not None and self.batch_size % self.trainer.world_size:
+            raise ValueError(f"a batch of {self.batch_size} cannot be split over {self.trainer.world_size} ranks")
+
+    def on_before_batch_transfer(self, batch: Tensor, dataloader_idx: int) -> Tensor:
+        # A last batch can be too short to give each rank a sample.
+        if self.trainer is None or len(batch) < self.trainer.world_size:
+            return batch
+        return batch[self.trainer.global_rank :: self.trainer.world_size]
 
     def train_dataloader(self) -> DataLoader[Tensor]:
         # With replacement, so that a large file needs no permutation of all its offsets in memory.

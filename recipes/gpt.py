@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor, nn
+from torch.distributed.fsdp import fully_shard
 
 VOCABULARY = 256
 
@@ -83,6 +84,11 @@ class GPT(L.LightningModule):
         self.lr = lr
         self.weight_decay = weight_decay
         self.warmup_steps = warmup_steps
+
+    def configure_model(self) -> None:
+        if self.device_mesh is not None:  # only `ModelParallelStrategy` makes one
+            for module in (*self.transformer.h, self.transformer, self.lm_head):
+                fully_shard(module, mesh=self.device_mesh["data_parallel"])
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.lm_head(self.transformer(tokens))

@@ -5,6 +5,7 @@ Trains a small byte-level GPT on Python's own help text, watched by the `health`
     python recipes/train.py monitors=[grad_norm,param_norm] monitors.grad_norm.every=5
     python recipes/train.py monitorkit.every=1 data.path=book.txt logger=csv
     python recipes/train.py experiment=clipping
+    python recipes/train.py trainer=fsdp
     python recipes/train.py callbacks.monitorkit.dry_run=true
     python recipes/train.py --multirun model.lr=1e-3,1e-2
 """
@@ -21,6 +22,7 @@ from urllib.parse import urlsplit
 import hydra
 import lightning as L
 import rich
+import torch
 import wandb
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
@@ -89,6 +91,10 @@ def wandb_mode() -> str:
     return settings.mode if urlsplit(settings.base_url).netloc in logins else "offline"
 
 
+def process_count(accelerator: str) -> int:
+    return 2 if accelerator == "cpu" else torch.cuda.device_count()
+
+
 @hydra.main(config_path="conf", config_name="train", version_base="1.3")
 def main(cfg: DictConfig) -> None:
     # The data is in memory, where workers would only slow it down.
@@ -108,4 +114,6 @@ def main(cfg: DictConfig) -> None:
 
 if __name__ == "__main__":
     OmegaConf.register_new_resolver("wandb_mode", wandb_mode)
+    OmegaConf.register_new_resolver("cuda_or_cpu", lambda: "cuda" if torch.cuda.is_available() else "cpu")
+    OmegaConf.register_new_resolver("process_count", process_count)
     main()

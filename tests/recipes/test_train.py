@@ -15,7 +15,7 @@ import monitorkit
 from recipes.data import ByteText
 from recipes.gpt import GPT
 from recipes.train import wandb_mode
-from tests.support.processes import REPO, run_python
+from tests.support.processes import REPO, loopback, run_python
 from tests.support.wandb_file import read_run, read_runs
 
 TRAIN = REPO / "recipes" / "train.py"
@@ -97,6 +97,19 @@ def test_wandb_gets_true_values_at_the_right_steps(tmp_path):
     assert str(run.path.parent) in output
 
 
+@pytest.mark.parametrize("trainer", ["ddp", "fsdp"])
+def test_two_processes_log_the_values_of_one_into_one_wandb_run(tmp_path, trainer):
+    steps = ["trainer.max_steps=4", "trainer.val_check_interval=2", "trainer.limit_val_batches=1", "monitorkit.every=1"]
+    run_python(TRAIN, f"trainer={trainer}", *TINY, *steps, env=loopback())
+
+    (job_dir,) = tmp_path.glob("outputs/*/*")
+    (launch,) = (job_dir / "monitorkit").iterdir()
+    assert sorted(path.name for path in launch.glob("*.log")) == ["rank0.log", "rank1.log"]
+    run = read_run(job_dir)
+    for key, values in float64_norms(job_dir).items():
+        assert run.series(key) == [(step, pytest.approx(value, rel=1e-4)) for step, value in enumerate(values)], key
+
+
 def test_each_job_of_a_multirun_has_its_own_wandb_run_and_text(tmp_path):
     (tmp_path / "constant.txt").write_bytes(b"a" * 1000)
     (tmp_path / "noise.bin").write_bytes(bytes(torch.randint(256, (20_000,), generator=torch.Generator()).tolist()))
@@ -114,8 +127,8 @@ def test_each_job_of_a_multirun_has_its_own_wandb_run_and_text(tmp_path):
 
 
 def test_every_experiment_runs_with_every_other_logger(tmp_path):
-    # The default choice of each group runs in the tests above.
-    assert [choices(group) for group in ("model", "data", "trainer")] == [["gpt"], ["text"], ["default"]]
+    # The default choice of each group runs in the tests above, as do the other trainers.
+    assert [choices(group) for group in ("model", "data", "trainer")] == [["gpt"], ["text"], ["ddp", "default", "fsdp"]]
     loggers = ",".join(name for name in choices("logger") if name != "wandb")
     sweep = [
         "--multirun",

@@ -3,6 +3,7 @@ default_root_dir: ${hydra:runtime.output_dir}
 logger: ${logger}
 accelerator: auto
 devices: 1
+use_distributed_sampler: false  # the data module splits each batch over the ranks
 precision: 32-true
 max_steps: 400
 accumulate_grad_batches: 1
