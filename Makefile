@@ -16,7 +16,7 @@ demo: install
 	$(BIN)/python recipes/train.py
 
 test: install
-	$(OFFLINE) $(BIN)/python -m pytest -n 2 --dist worksteal
+	$(OFFLINE) $(BIN)/python -m pytest -n 2 --dist loadgroup
 
 test-gpu: install
 	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'make test-gpu needs a CUDA device')"
