@@ -20,7 +20,10 @@ class ChannelTrack(Track):
     def _measure(self, collected: Collected) -> dict[Any, Any]:
         readings = {}
         for stat in self.job.spec.stats:
-            for (group, width), summary in collected[read_key(self.job.spec, stat.terms[0])].items():
+            found = collected[read_key(self.job.spec, stat.terms[0])]
+            for (group, width), summary in found.items():
+                if (group, 0) in found:  # a layer of the group could not be read
+                    continue
                 parts = [Reading.of(term.stat, summary) for term in stat.terms if isinstance(term.stat, Stat)]
                 readings[group, width, stat.key] = parts[0].over(parts[1]) if parts[1:] else parts[0]
                 readings[group, width, "alive"] = Reading((summary["absmax"] != 0).double(), summary["count"] > 0)
