@@ -92,6 +92,11 @@ class Topology:
             # A parameter on a part of the world has copies on the other parts; their activations are other samples.
             owns = is_first and (is_activation or 0 in mesh.mesh.flatten().tolist())
             tensor = tensor.to_local()
+        elif probe.source == "attention":
+            # Under tensor parallelism each rank has some of the heads or all of them, and either pools rightly.
+            if self._tensor_parallel > 1 and probe.channel_dim is not None:
+                raise Unreadable("the heads are split over the ranks; leave out channel_dim to pool them")
+            owns = True
         elif is_activation:
             if self._regions is not None and self._regions.is_slice(layer, tensor, probe.source):
                 raise Unreadable(

@@ -141,7 +141,8 @@ def test_every_experiment_runs_with_every_other_logger(tmp_path):
     records = {}
     for experiment in choices("experiment"):
         rows = records[experiment] = monitorkit.load(tmp_path / "sweep/none" / experiment / "monitorkit")
-        (monitors,) = OmegaConf.load(CONF / "experiment" / f"{experiment}.yaml").defaults[0].values()
+        written = OmegaConf.load(CONF / "experiment" / f"{experiment}.yaml")
+        monitors = {*written.defaults[0]["override /monitors"], *written.get("monitors", ())}
         assert {row["monitor"] for row in rows} == set(monitors)
         with (tmp_path / "sweep/csv" / experiment / "csv/metrics.csv").open() as file:
             lines = list(csv.DictReader(file))
