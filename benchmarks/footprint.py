@@ -33,7 +33,7 @@ class Footprint(NamedTuple):
 
 def footprints(module: LightningModule, callbacks: Mapping[str, Callback], **options: Any) -> dict[str, Footprint]:
     """The counts are those of a second step. The peak covers the first too, which allocates whatever is kept."""
-    readings = metered(module, callbacks, 2, _on_gpu if ON_GPU else _on_cpu, **options)
+    readings = metered(module, callbacks, 2, footprint, **options)
     return {
         name: Footprint(
             ops=sum(hook.ops for hook in second),
@@ -42,6 +42,10 @@ def footprints(module: LightningModule, callbacks: Mapping[str, Callback], **opt
         )
         for name, (first, second) in readings.items()
     }
+
+
+def footprint(work: Work) -> Footprint:
+    return _on_gpu(work) if ON_GPU else _on_cpu(work)
 
 
 def _on_gpu(work: Work) -> Footprint:

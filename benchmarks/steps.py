@@ -20,6 +20,8 @@ PRECISION = "bf16-mixed" if ON_GPU else "32-true"
 LAP = 10  # steps; monitors at the default frequency are due once in each lap
 HEALTH, GUARDED = f"health, every {LAP} steps", "guarded, every step"
 
+RECORDER = "flight_recorder, every step"
+
 Contenders = Mapping[str, Callable[[], Callback]]
 Seconds = list[float]
 
@@ -80,6 +82,7 @@ def run(backend: str) -> Iterator[Result]:
     contenders: dict[str, Callable[[], Callback]] = {
         HEALTH: partial(preset, "health", backend),
         GUARDED: partial(preset, "guarded", backend, "monitors.skip_spikes.when.after=0"),
+        RECORDER: partial(preset, "flight_recorder", backend),
         **{name: partial(peer.callback, LAP) for name, peer in peers.items() if peer.is_installed},
     }
     tokens = torch.randint(VOCABULARY, (BATCH, TOKENS + 1), device=DEVICE)
@@ -90,8 +93,8 @@ def run(backend: str) -> Iterator[Result]:
         )
 
     yield Result(f"a bare step of {BATCH} x {TOKENS} tokens, {PRECISION}", [1e3 * lap / LAP for lap in bare], "ms")
-    targets = {HEALTH: 1, GUARDED: target(gpu=1)}
-    for name in (HEALTH, GUARDED, *peers):
+    targets = {HEALTH: 1, GUARDED: target(gpu=1), RECORDER: 5}
+    for name in (HEALTH, GUARDED, RECORDER, *peers):
         if name in added:
             yield Result(name, [100 * share for share in ratios(added[name], bare)], "%", at_most=targets.get(name))
         else:

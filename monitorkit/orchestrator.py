@@ -36,6 +36,7 @@ class MonitorOrchestrator(Callback):
         max_keys: More chart keys than this are a config error.
         on_error: Whether an observer's failure at run time is a warning (`warn`) or ends the run (`raise`).
         dry_run: Print the plan and end before the first step.
+        save_batch: Put the step's batches and the state of the random generators in each incident.
     """
 
     def __init__(
@@ -48,11 +49,12 @@ class MonitorOrchestrator(Callback):
         max_keys: int = 2000,
         on_error: str = "warn",
         dry_run: bool = False,
+        save_batch: bool = False,
     ) -> None:
         if dir is None and HydraConfig.initialized():
             dir = Path(HydraConfig.get().runtime.output_dir, "monitorkit")
         options = {"backend": backend, "every": every, "max_keys": max_keys, "on_error": on_error, "dry_run": dry_run}
-        self._config = parse_config(monitors, {"dir": dir, **options})
+        self._config = parse_config(monitors, {"dir": dir, "save_batch": save_batch, **options})
         self._launch: Launch | None = None
         self._session: Session | None = None
         self._fit: Session | None = None

@@ -3,3 +3,7 @@
 FILE_NAME = "record.jsonl"
 FORMAT = "monitorkit-record"
 VERSION = 1
+
+INCIDENTS = "incidents"
+INCIDENT_FORMAT = "monitorkit-incident"
+INCIDENT_VERSION = 1

@@ -15,3 +15,4 @@ callbacks:
     max_keys: 2000
     on_error: warn
     dry_run: false
+    save_batch: false

@@ -29,6 +29,7 @@ class Collector(ABC):
 
     Attributes:
         groups: Each read's groups, as `trainable` had them when the collector was made.
+        micro_batch: The index, in its accumulation window, of the batch that is running.
         layers: Every layer that any of the reads wants.
     """
 
@@ -36,6 +37,7 @@ class Collector(ABC):
         self.probe = reads[0].probe
         self.device = device
         self.backend = backend
+        self.micro_batch = 0
         self.groups = {read: read.admitted() for read in reads}
         self.memberships: dict[Layer, list[tuple[Read, int]]] = {}
         for read, groups in self.groups.items():

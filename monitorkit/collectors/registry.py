@@ -10,6 +10,7 @@ from monitorkit.collectors.functions import Functions
 from monitorkit.collectors.labels import Labels
 from monitorkit.collectors.numbers import Numbers
 from monitorkit.collectors.summaries import Summaries
+from monitorkit.collectors.trace import Tracer
 from monitorkit.collectors.values import ExactValues
 from monitorkit.kernels.backend import Backend
 from monitorkit.plan.job import Read
@@ -22,6 +23,7 @@ KINDS: dict[str, type[Collector]] = {
     "labels": Labels,
     "checksums": Checksums,
     "function": Functions,
+    "trace": Tracer,
     "features": Features,
 }
 

@@ -8,15 +8,31 @@ from monitorkit.config.spec import MonitorSpec
 from monitorkit.errors import Fault, suggest
 from monitorkit.hooks import HOOKS
 from monitorkit.sources.catalog import ATTENTION_STATS, ROLES, SOURCES
-from monitorkit.stats.catalog import DistributionStat, Fact, Feature, Finding, Label, Stat
+from monitorkit.stats.catalog import STATS, DistributionStat, Fact, Feature, Finding, Label, Stat
 
 
 def check_monitor(spec: MonitorSpec) -> Iterator[Fault]:
     yield from _check_sources(spec)
     yield from _check_stats(spec)
     yield from _check_schedule(spec)
+    if "ring" in spec.to and not _fits_ring(spec):
+        problem = (
+            "a ring keeps plain sizes, moments, counts or facts of the run, per training step, "
+            "and cannot be combined with other destinations, rules, transform, mask, channel_dim or over"
+        )
+        yield Fault(spec.path("to"), list(spec.to), problem)
     if spec.rule is not None and spec.stats:
         yield from check_rule(spec, spec.rule)
+
+
+def _fits_ring(spec: MonitorSpec) -> bool:
+    def is_plain(stat: Expression) -> bool:
+        is_number = stat.stat.name in STATS or (spec.source == "run" and not stat.stat.name.endswith("_secs"))
+        return is_number and "flow_" not in stat.key and not (stat.history or stat.terms[1:] or stat.terms[0].source)
+
+    in_steps = all(HOOKS[hook].stage == "train" and HOOKS[hook].clock == "step" for hook in spec.hook)
+    extras = spec.to[1:] or spec.rule or spec.transform or spec.mask or spec.kind != "numbers" or spec.over != "step"
+    return in_steps and not extras and all(map(is_plain, spec.stats))
 
 
 def _check_sources(spec: MonitorSpec) -> Iterator[Fault]:
@@ -105,7 +121,7 @@ def _problem_with_term(term: Term, spec: MonitorSpec) -> str | None:
     if (source.name == "attention") != (term.stat.name in ATTENTION_STATS):
         return f"the source attention has the stats {' and '.join(ATTENTION_STATS)}, and no other source has them"
     if term.stat.name not in source.facts:
-        if source.layers == "whole":
+        if source.layers == "whole" and source.facts:
             return f"{source.name} has no elements to take a stat of. {suggest(term.stat.name, source.facts)}"
         if isinstance(term.stat, Fact):
             owner = next(other.name for other in SOURCES.values() if term.stat.name in other.facts)

@@ -94,7 +94,7 @@ MONITOR_FIELDS: dict[str, Parser[Any]] = {
     "window": integer(1),
     "when": mapping,
     "then": several(choice("action", ACTIONS)),
-    "to": several(choice("destination", ("charts", "table", "file")), required=True),
+    "to": several(choice("destination", ("charts", "table", "file", "ring")), required=True),
     "on_change": values.boolean,
 }
 
@@ -104,6 +104,7 @@ _OPTIONS: dict[str, Parser[Any]] = {
     "every": integer(1),
     "max_keys": integer(1),
     "on_error": choice("policy", ("warn", "raise")),
+    "save_batch": values.boolean,
     "dry_run": values.boolean,
 }
 
@@ -171,7 +172,10 @@ def _parse_monitor(name: str, raw: object, options: Options, faults: list[Fault]
         fields.setdefault("layers", (re.compile("@attention"),))
     hooks = fields.setdefault("hook", (train_hook,))
     looks_always = (
-        rule is not None or fields.get("over", "step") != "step" or all(HOOKS[hook].clock != "step" for hook in hooks)
+        rule is not None
+        or "ring" in fields.get("to", ())
+        or fields.get("over", "step") != "step"
+        or all(HOOKS[hook].clock != "step" for hook in hooks)
     )
     fields["epoch_every"] = fields.get("every", 1)
     every = fields.setdefault("every", 1 if looks_always else options.every)

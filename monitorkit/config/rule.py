@@ -22,6 +22,7 @@ ACTIONS = {
     "alert": "also send a W&B alert",
     "skip_step": "leave the weights and the optimizer's state as they are",
     "clip": "scale the gradients down to the threshold",
+    "incident": "write what the flight recorder holds, and where the trouble began",
     "stop": "end the run cleanly",
     "raise": "raise MonitorError",
 }

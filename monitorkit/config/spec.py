@@ -133,6 +133,7 @@ class Options:
     max_keys: int = 2000
     on_error: str = "warn"
     dry_run: bool = False
+    save_batch: bool = False
 
 
 @dataclass(frozen=True)

@@ -37,12 +37,12 @@ def distribute(plan: Plan, topology: Topology, faults: list[Fault]) -> None:
 def _differs(job: Job, read: Read, topology: Topology) -> bool:
     """Whether the ranks have to meet: to get the whole value, or so that a rule sees the same one on each."""
     probe, has_rule = read.probe, job.spec.rule is not None
-    if probe.kind in ("labels", "features", "values"):
+    if probe.kind in ("labels", "features", "values") or "ring" in job.spec.to:
         return False
     if probe.kind == "numbers":
         return bool({"loss", "value"} & {*read.fields}) or (has_rule and not {*read.fields} <= _SAME_ON_ALL_RANKS)
     layers = SOURCES[probe.source].layers
-    if layers == "module" or any(map(topology.is_split, read.layers)):
+    if layers in ("module", "whole") or any(map(topology.is_split, read.layers)):
         return True
     # Only DDP promises equal weights and gradients. Buffers are rank 0's, which is what DDP broadcasts.
     return has_rule and (topology.has_shards or layers == "buffer" or probe.kind == "function")

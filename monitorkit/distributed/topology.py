@@ -84,7 +84,9 @@ class Topology:
 
     def counted(self, layer: Layer, tensor: Any, probe: Probe) -> Tensor | None:
         """The elements that this rank counts, or `None`. Raises `Unreadable` on all ranks alike."""
-        is_activation = SOURCES[probe.source].layers == "module"
+        if probe.kind == "trace" and not (probe.source == "param" and layer in self._flat):
+            return local_part(tensor)  # a ring is about this rank alone
+        is_activation = SOURCES[probe.source].layers in ("module", "whole")
         if is_dtensor(tensor):
             _check(tensor, probe)
             mesh, placements = tensor.device_mesh, tensor.placements
@@ -98,7 +100,11 @@ class Topology:
                 raise Unreadable("the heads are split over the ranks; leave out channel_dim to pool them")
             owns = True
         elif is_activation:
-            if self._regions is not None and self._regions.is_slice(layer, tensor, probe.source):
+            if (
+                self._regions is not None
+                and probe.source != "batch"
+                and self._regions.is_slice(layer, tensor, probe.source)
+            ):
                 raise Unreadable(
                     "inside a tensor-parallel region each rank has only a slice of it. Watch the enclosing block, "
                     "or parallelise with use_local_output=False so that it is a DTensor"

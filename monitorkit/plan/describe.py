@@ -65,7 +65,9 @@ def _rule(rule: RuleSpec) -> str:
 def _memory(job: Job) -> list[str]:
     held = []
     for read in job.reads.values():
-        if read.probe.kind == "features":
+        if read.probe.kind == "trace":
+            held.append("a ring of the last 50 steps, with a row for each call or tensor")
+        elif read.probe.kind == "features":
             held.append(f"up to {FEATURE_CAP_MIB} MiB of features")
         elif read.probe.kind == "values":
             held.append(f"a sorted copy of each {read.probe.source} that it reads")

@@ -36,7 +36,7 @@ def jobs_for(spec: MonitorSpec, groups: dict[str, list[Layer]], inventory: Inven
                     probe,
                     optimizer=index,
                     select=probe.select or (choice if probe.source == spec.source else None),
-                    private_to=(label, hook.name) if probe.kind == "features" else None,
+                    private_to=(label, hook.name) if probe.kind in ("features", "trace") else None,
                 )
                 trainable = spec.trainable if SOURCES[probe.source].layers == "parameter" else None
                 reads[key] = Read(probe, tuple(sorted(fields)), members[probe.source], trainable)

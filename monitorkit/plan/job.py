@@ -43,6 +43,8 @@ def collector_kind(spec: MonitorSpec, term: Term) -> str:
         return "labels" if isinstance(term.stat, Label) else "numbers"
     if isinstance(term.stat, UserStat):
         return "function"
+    if "ring" in spec.to:
+        return "trace"
     if term.stat.name == "moved":
         return "checksums"
     if spec.kind != "numbers":

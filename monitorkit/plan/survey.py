@@ -73,7 +73,11 @@ def _survey(plan: Plan, readers: Readers) -> list[Outlook]:
             Outlook(
                 job,
                 layers=[layer.name for layer in own],
-                keys=[f"{job.label}/{stat}/{group}" for stat in job.spec.stat_keys for group in groups]
+                keys=[
+                    f"{job.label}/{stat}/{group}"
+                    for stat in (() if "ring" in job.spec.to else job.spec.stat_keys)
+                    for group in groups
+                ]
                 + ([f"{job.label}/fired/total"] if job.spec.rule else []),
                 bytes_read=sum(tensor.numel() * tensor.element_size() for _, tensor in everything),
                 bytes_copied=sum(

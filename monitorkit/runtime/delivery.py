@@ -1,7 +1,7 @@
 """Hands reports to every sink, so that no sink's failure reaches another sink or the training loop."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
@@ -10,7 +10,8 @@ from typing import cast
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import WandbLogger
 
-from monitorkit.config.spec import MonitorSpec
+from monitorkit.config.spec import Config, MonitorSpec
+from monitorkit.incidents.writer import Incidents
 from monitorkit.messages import Messages
 from monitorkit.rules.alarms import Alarms
 from monitorkit.runtime.launch import Launch
@@ -24,10 +25,11 @@ from monitorkit.sources.readers import Readers
 
 
 class Delivery:
-    def __init__(self, trainer: Trainer, launch: Launch, messages: Messages) -> None:
+    def __init__(self, config: Config, trainer: Trainer, launch: Launch, messages: Messages) -> None:
         self._messages = messages
         self._record = launch.record
         self.last_seen: dict[str, str] = {}  # for `on_change`
+        self.incidents = Incidents(config, trainer, launch.folder, messages, self._link)
         self._alarms = Alarms(trainer)
         self._metrics = CallbackMetricsSink(trainer)
         self._sinks: list[Sink] = [self._metrics, launch.channels]
@@ -38,10 +40,9 @@ class Delivery:
             self._sinks += [launch.record, TensorFiles(launch.folder), ConsoleTables(), *loggers]
 
     def open(self, specs: Sequence[MonitorSpec]) -> None:
+        self._in_wandb(lambda sink: sink.record_config(specs))
         for sink in self._sinks:
             with self._messages.guarding(sink.name):
-                if isinstance(sink, WandbSink):
-                    sink.record_config(specs)
                 sink.write([])
 
     def deliver(self, readers: Readers, reports: list[Report]) -> None:
@@ -58,7 +59,17 @@ class Delivery:
         for sink in self._sinks:
             with self._messages.guarding(sink.name):
                 sink.write(reports)
+        self.incidents.on_reports(reports)
         self._alarms.sound(reports)
+
+    def _in_wandb(self, action: Callable[[WandbSink], None]) -> None:
+        for sink in self._sinks:
+            if isinstance(sink, WandbSink):
+                with self._messages.guarding(sink.name):
+                    action(sink)
+
+    def _link(self, incident: Path, text: str) -> None:
+        self._in_wandb(lambda sink: sink.link_incident(incident, text))
 
     def _if_changed(self, report: Report) -> Report:
         key = f"{report.job.label} at {report.job.hook.name}: {', '.join(report.columns)}"
@@ -72,6 +83,7 @@ class Delivery:
                 self._record.note_resume(launch, step)
 
     def close(self) -> None:
+        self._in_wandb(WandbSink.chart_by_depth)
         self._alarms.close()
         self._metrics.close()
 

@@ -1,6 +1,7 @@
 """The dispatch table at work: finds the jobs that are due at a hook, and reads for all of them at once."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -103,6 +104,14 @@ class Dispatcher:
             into = self._after_backward if hook.name == "on_after_backward" else readings
             into |= {track: by_job[track.job] for track in due}
             self._reporter.settle(readings, closing, self._clock.train_step, alone=self._clock.is_interrupted)
+
+    def salvage(self) -> None:
+        """Puts what the rings' collectors hold of a step that was cut short into the rings."""
+        step = self._clock.train_step
+        cut_short = [t for t in self.tracks if "ring" in t.job.spec.to and t.job.spec.next_due(step) == step]
+        for track in (track for track in cut_short if track.last_read != step and track.job.spec.source != "grad"):
+            with plain_math(self._device), suppress(Exception):  # the device itself may be what failed
+                track.report(self._gatherer.gather([track.job])[track.job], step)
 
     def _last_backward(self, hook: Hook, optimizer: int | None) -> dict[Track, Collected]:
         """The readings of `on_after_backward` that have become final. Those that no step followed are dropped."""

@@ -10,6 +10,7 @@ from monitorkit.collectors.registry import Collectors
 from monitorkit.devices import home_of, plain_math
 from monitorkit.distributed.exchange import Exchange
 from monitorkit.hooks import HOOKS, STAGES, Hook, hook_name
+from monitorkit.incidents.ring import RingTrack
 from monitorkit.kernels.choice import choose_backend
 from monitorkit.messages import Messages
 from monitorkit.plan.job import Job, Plan
@@ -53,6 +54,8 @@ class Engine:
             self._dispatcher = Dispatcher(
                 self._tracks, gatherer, self._guards, clock, self._reporter, messages, self._device
             )
+        self._incidents = delivery.incidents
+        self._incidents.rings = [track for track in self._tracks if isinstance(track, RingTrack)]
         watch = readers.run.stopwatch
         self._marks: dict[str, Callable[[], None]] = {
             "on_train_start": watch.epoch_starts,  # a resumed epoch has no start of its own
@@ -63,6 +66,7 @@ class Engine:
             "on_validation_end": watch.resume,
         }
         self._preludes: dict[str, Callable[..., None]] = {
+            "on_exception": lambda error: self._dispatcher.salvage(),
             "on_train_batch_start": self._before_batch,
             "on_before_backward": self._before_backward,
             "on_after_backward": self._after_backward,
@@ -105,6 +109,8 @@ class Engine:
         if hook.clock != "step":
             self._reporter.settle_late()
             self.flush()
+            if name == "on_exception" and self._clock.fitting:
+                self._incidents.on_exception(self._clock.train_step, args[0])
         elif name in _BATCH_ENDS and self._outbox and self._clock.is_read(hook):
             with self._messages.guarding("Delivering results"):
                 self._outbox.end_step()
@@ -113,7 +119,9 @@ class Engine:
         with self._messages.guarding("Delivering results"):
             self._outbox.flush()
 
-    def _before_batch(self, *_: Any) -> None:
+    def _before_batch(self, batch: Any, *_: Any) -> None:
+        if self._incidents.saves_batches:
+            self._incidents.note_batch(self._clock.train_step, batch)
         # Resuming from an epoch's last batch, Lightning may go on to the next epoch without ending that one.
         if self._restored_epoch not in (None, self._trainer.current_epoch):
             with plain_math(self._device):

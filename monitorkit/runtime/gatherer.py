@@ -17,6 +17,7 @@ from monitorkit.plan.layers import Layer
 from monitorkit.runtime.measuring import Collected
 from monitorkit.sources import timing
 from monitorkit.sources.activations import Recipient
+from monitorkit.sources.batch import Batches
 from monitorkit.sources.catalog import SCALED_SOURCES, SOURCES
 from monitorkit.sources.readers import Readers
 from monitorkit.stats.summary import reveals_nonfinite
@@ -30,8 +31,11 @@ class Gatherer:
         self._owner = {read: job for job in jobs for read in job.reads.values()}
         self._listening: dict[Collector, int] = {}  # the `n` for which each has been taking activations
         self._stage: str | None = None
+        self._micro_batch = (-1, 0)  # the window, and the index within it
         self._timed = {job for job in jobs if any({*timing.SPANS} & {*read.fields} for read in job.reads.values())}
-        self._unchecked = {job for job in jobs if SOURCES[job.spec.source].layers == "module"}
+        self._unchecked = {
+            job for job in jobs if SOURCES[job.spec.source].layers == "module" and "ring" not in job.spec.to
+        }
 
     def listen(self, jobs: Sequence[Job], n: int, batch: Any) -> None:
         """Has the sources keep, for the jobs that are due later in this batch, what will be gone by then."""
@@ -43,19 +47,30 @@ class Gatherer:
             self._readers.updates.listen(layer for groups in updated for group in groups for layer in group)
         self._readers.metrics.listen({x.probe.select for x in reads if x.probe.source == "metric"}, stage, n)
         tapped = False
+        if stage == "train":
+            self._micro_batch = n, self._micro_batch[1] + 1 if self._micro_batch[0] == n else 0
         for hook in dict.fromkeys(job.hook for job in jobs):
             for probe, shared in _by_probe(job for job in jobs if job.hook is hook).items():
-                if SOURCES[probe.source].layers == "module":
+                if probe.source == "batch":
+                    collector = self._opened(shared, n)
+                    for tensor in Batches.tensors(batch):
+                        self._offer(collector, collector.layers[0], tensor, None, None)
+                elif SOURCES[probe.source].layers == "module":
                     tapped = True
                     with self._messages.guarding_jobs(self._owner[read] for read in shared):
-                        self._tap(self._collectors.serving(shared), n, batch)
+                        self._tap(self._opened(shared, n), batch)
         if tapped:
             self._readers.activations.start(stage)
 
-    def _tap(self, collector: Collector, n: int, batch: Any) -> None:
+    def _opened(self, reads: tuple[Read, ...], n: int) -> Collector:
+        collector = self._collectors.serving(reads)
+        collector.micro_batch = self._micro_batch[1]
         if self._listening.setdefault(collector, n) != n:
             collector.take()  # left over from a window that was cut short
             self._listening[collector] = n
+        return collector
+
+    def _tap(self, collector: Collector, batch: Any) -> None:
         try:
             recipient = Recipient(partial(self._offer, collector), partial(self._layer_failed, collector))
             self._readers.activations.listen(collector.probe, collector.layers, batch, recipient)

@@ -129,7 +129,7 @@ class Reporter:
             result = track.report(found, step, self._gatherer.overflowed(job, found) if job.spec.rule else None)
             if result.verdict is not None and job.spec.changes_step:
                 self._guards.submit(job, result.verdict)
-            if is_logged:
+            if is_logged and result.is_logged:
                 self._outbox.post(job, step, result)
             elif result.verdict is not None:
                 self._outbox.post(

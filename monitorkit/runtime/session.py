@@ -56,7 +56,7 @@ class Session:
         console = ConsoleLog(trainer.global_rank, launch.folder)
         console.install()
         self._cleanup.callback(console.remove)
-        self._delivery = Delivery(trainer, launch, self._messages)
+        self._delivery = Delivery(config, trainer, launch, self._messages)
         self._cleanup.callback(self._delivery.close)
         self._engine_cleanup = self._cleanup.enter_context(ExitStack())
         self._setup: list[object] = []

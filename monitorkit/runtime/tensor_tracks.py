@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from monitorkit.incidents.ring import RingTrack
 from monitorkit.plan.job import Job, read_key
 from monitorkit.runtime.measuring import Collected
 from monitorkit.runtime.reports import Result
@@ -62,4 +63,6 @@ class FeatureTrack(Track):
 
 
 def make_track(job: Job, period: str, device: torch.device) -> Track:
+    if "ring" in job.spec.to:
+        return RingTrack(job, period, device)
     return {"channels": ChannelTrack, "features": FeatureTrack}.get(job.spec.kind, Track)(job, period, device)

@@ -1,6 +1,8 @@
 """Weights & Biases."""
 
+import math
 from collections.abc import Sequence
+from pathlib import Path
 from types import NoneType
 from typing import Any
 
@@ -10,6 +12,7 @@ from lightning.pytorch.loggers import WandbLogger
 from monitorkit import compat
 from monitorkit.config.spec import MonitorSpec
 from monitorkit.messages import log
+from monitorkit.plan.groups import TOTAL
 from monitorkit.rules.alarms import RateLimit, describe
 from monitorkit.sinks.base import Firing, Report, chart_rows
 from monitorkit.sinks.tables import table_of, text_of
@@ -23,6 +26,7 @@ class WandbSink:
     def __init__(self, logger: WandbLogger) -> None:
         self._logger = logger
         self._defined: set[str] = set()
+        self._latest: dict[str, Report] = {}  # of each monitor that has a value per layer
         self._alerts = RateLimit(_ALERT_GAP_SECS)
 
     def record_config(self, specs: Sequence[MonitorSpec]) -> None:
@@ -61,8 +65,30 @@ class WandbSink:
                     {f"{report.job.label}/{'functions' if report.job.own_read.probe.function else 'table'}": table},
                     step=report.step,
                 )
+            if "charts" in report.job.spec.to and len({*report.groups} - {TOTAL}) > 1 and not report.is_empty:
+                self._latest[report.job.label] = report
             if report.firing is not None:
                 self._on_firing(report, report.firing)
+
+    def chart_by_depth(self) -> None:
+        """One chart per monitor of its last values, with the layers in model order."""
+        import wandb
+
+        for label, report in self._latest.items():
+            layers = [(i, group) for i, group in enumerate(report.groups) if group != TOTAL]
+            rows: list[Any] = [
+                [depth, layer, stat, value]
+                for stat, column in report.columns.items()
+                for depth, (i, layer) in enumerate(layers)
+                if isinstance(value := column[i], float) and math.isfinite(value)
+            ]
+            if rows:
+                table = wandb.Table(columns=["depth", "layer", "stat", "value"], data=rows)
+                chart: Any = wandb.plot.line(table, "depth", "value", "stat", f"{label} by depth, step {report.step}")
+                self._logger.log_metrics({f"by_depth/{label}": chart}, step=report.step)
+
+    def link_incident(self, folder: Path, text: str) -> None:
+        self._logger.experiment.summary[f"incidents/{folder.name}"] = f"{text} {folder}"
 
     def _on_firing(self, report: Report, firing: Firing) -> None:
         run, label = self._logger.experiment, report.job.label

@@ -90,6 +90,7 @@ _SOURCES = [
         ("on_train_batch_end", "on_before_optimizer_step", "on_after_backward", "on_train_epoch_end", "on_train_end"),
         facts=("loss", "lr", "loss_scale", "skipped_steps", *_TIMES, "peak_memory"),
     ),
+    Source("batch", "the floating-point tensors of the batch", "whole", _TAPPED),
     Source("metric", "anything that the module logs, named by `select`", "whole", _AFTER_LOGGING, facts=("value",)),
 ]
 SOURCES = {source.name: source for source in _SOURCES}

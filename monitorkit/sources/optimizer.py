@@ -62,7 +62,9 @@ class OptimizerState(Reader):
 
     def of(self, parameter: Tensor | None) -> dict[str, Any]:
         # `state` is a defaultdict, which indexing would add to.
-        return next((opt.state[parameter] for opt in self._optimizers if parameter is not None and parameter in opt.state), {})
+        return next(
+            (opt.state[parameter] for opt in self._optimizers if parameter is not None and parameter in opt.state), {}
+        )
 
     def read(self, layers: Sequence[Layer], probe: Probe, hook: str) -> Iterator[Batch]:
         entries = (self.of(parameter).get(probe.select or "") for parameter in current(layers))

@@ -1,7 +1,7 @@
 """Finding the tensor that `select` or `mask` names. Compiled models trace this code, so it stays plain."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -41,6 +41,15 @@ def pick(value: Any, path: Path | None) -> Tensor | None:
         else:
             value = getattr(value, step, None)
     return value if isinstance(value, Tensor) else pick(value, None)
+
+
+def tensors_in(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Tensor]]:
+    """Every tensor in a nested batch, with its keys or indices."""
+    if isinstance(value, Tensor):
+        yield path, value
+    entries = _entries(value)
+    for name, entry in zip(value if isinstance(value, Mapping) else range(len(entries)), entries, strict=True):
+        yield from tensors_in(entry, (*path, str(name)))
 
 
 def pick_argument(

@@ -11,6 +11,7 @@ from monitorkit.distributed.topology import Topology
 from monitorkit.plan.job import Job
 from monitorkit.sources.activations import Activations
 from monitorkit.sources.base import Reader
+from monitorkit.sources.batch import Batches
 from monitorkit.sources.gradients import Gradients
 from monitorkit.sources.loss_scale import LossScale
 from monitorkit.sources.metric import Metrics
@@ -43,6 +44,7 @@ class Readers:
             "optimizer_state": OptimizerState(self.optimizers),
             "adam_ratio": AdamRatio(self.optimizers, gradients),
             **dict.fromkeys(["input", "output", "output_grad", "attention"], self.activations),
+            "batch": Batches(),
             "run": self.run,
             "metric": self.metrics,
         }

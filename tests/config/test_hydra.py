@@ -14,6 +14,7 @@ from monitorkit.paths import CONF_DIR
 from tests.support.training import Net, Task, batches, fit, warnings_in, with_scaler
 
 MONITORS = sorted(file.stem for file in (CONF_DIR / "monitors").glob("*.yaml"))
+RINGS = {name for name in MONITORS if name.startswith("record_")}  # tested through their incidents
 PRESETS = sorted(file.stem for file in (CONF_DIR / "monitorkit").glob("*.yaml"))
 
 
@@ -55,14 +56,17 @@ def monitors_in(record):
 
 @pytest.mark.parametrize("name", MONITORS)
 def test_every_shipped_monitor_gives_values_and_no_warning(app, caplog, name):
-    assert monitors_in(run(app(f"+monitors=[{name}]"), plugins=with_scaler(init_scale=1.0))) | saved_files() == {name}
+    assert (
+        monitors_in(run(app(f"+monitors=[{name}]"), plugins=with_scaler(init_scale=1.0))) | saved_files()
+        == {name} - RINGS
+    )
     assert not unexpected(caplog)
 
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_every_preset_runs_all_its_monitors(app, caplog, name):
     cfg = app(f"+monitorkit={name}")
-    assert monitors_in(run(cfg)) | saved_files() == set(cfg.monitors)
+    assert monitors_in(run(cfg)) | saved_files() == set(cfg.monitors) - RINGS
     assert not unexpected(caplog)
 
 

@@ -369,6 +369,32 @@ def features():
     train(SETUPS["ddp"], watching({"kept": {"source": "input", "stats": ["first2"], "layers": "stem", "to": "file"}}))
 
 
+OPTIMIZER_WORK = {
+    "update": {"source": "update", "stats": ["count", "l2", "rms/param.rms"], "group_by": ["total", "block"]},
+    "momentum": {"source": "optimizer_state", "select": "exp_avg", "stats": ["count", "l2"]},
+    "adam": {"source": "adam_ratio", "stats": ["count", "rms"]},
+    "eps": {"source": "grad", "stats": "rms/eps"},
+}
+
+
+def optimizer_work(setup):
+    # With this epsilon, Adam does not magnify the rounding of the gradients.
+    adam = partial(torch.optim.Adam, lr=0.01, eps=0.1, foreach=False)
+    train(setup, watching(OPTIMIZER_WORK), task=Spread(setup.shard, optimizer=adam))
+
+
+def incident(setup):
+    task = Spread(setup.shard)
+
+    def spoil(module, args, output):
+        return output * math.nan if (task.global_step, task.global_rank) == (2, 1) else None
+
+    task.net.h[1].act.register_forward_hook(spoil)
+    train(
+        setup, MonitorOrchestrator.from_preset("flight_recorder", on_error="raise"), task=task, data=global_batches(4)
+    )
+
+
 GUARDED = ["ddp", "fsdp1_full_shard", "fsdp2", "tp", "hsdp", "fsdp2_tp"]
 COUNTED = ["ddp", "fsdp1_full_shard", "fsdp2", "fsdp2_tp"]
 AUDITED = {"ddp": FORGIVING_DDP, "fsdp1_full_shard": SETUPS["fsdp1_full_shard"], "fsdp2": SETUPS["fsdp2"]}
@@ -383,6 +409,9 @@ def _cases():
     for name in GUARDED:
         yield f"clip-{name}", SETUPS[name].ranks, partial(clip, SETUPS[name])
         yield f"evaluation-{name}", SETUPS[name].ranks, partial(evaluation, SETUPS[name])
+        yield f"optimizer_work-{name}", SETUPS[name].ranks, partial(optimizer_work, SETUPS[name])
+    for name in ("ddp", "fsdp1_full_shard", "fsdp2"):
+        yield f"incident-{name}", 2, partial(incident, SETUPS[name])
     for name, fused in SKIPS:
         yield f"skip-{name}-{fused}", SETUPS[name].ranks, partial(skip, SETUPS[name], fused)
     for name in COUNTED:

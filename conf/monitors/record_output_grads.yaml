@@ -1,0 +1,10 @@
+# @package monitors.record_output_grads
+# For the flight recorder: the range of the gradient at every module's output.
+defaults: [/monitorkit/base]
+source: output_grad
+stats: [min, max]
+layers: '.'  # every module, not only the leaves
+exclude: null
+optional: true
+to: ring
+every: 1

@@ -1,0 +1,10 @@
+# @package monitors.record_outputs
+# For the flight recorder: the range of every module's output.
+defaults: [/monitorkit/base]
+source: output
+stats: [min, max]
+layers: '.'  # every module, not only the leaves
+exclude: null
+optional: true
+to: ring
+every: 1

@@ -1,0 +1,1 @@
+"""The flight recorder's ring, and the incidents that are written from it."""

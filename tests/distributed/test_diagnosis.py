@@ -1,0 +1,18 @@
+import pytest
+
+from monitorkit.report.explain import verdicts
+from tests.distributed.cases import ALONE, optimizer_work
+from tests.distributed.launches import cases
+from tests.support.training import series
+
+
+@cases("optimizer_work")
+def test_updates_and_optimizer_state_are_those_of_one_process(outcome, tmp_path):
+    optimizer_work(ALONE)
+    assert outcome.series == {key: pytest.approx(values, rel=1e-4) for key, values in series(tmp_path).items()}
+
+
+@cases("incident")
+def test_a_fault_on_one_rank_of_two_is_blamed_on_it(outcome):
+    found = [(x["step"], x["layer"], x["phase"], x["rank"]) for x in verdicts(outcome.folder)]
+    assert found == [(2, "net.h.1.act", "forward", 1)]

@@ -1,0 +1,166 @@
+"""Faults planted between logged steps, and the blame that each gets."""
+
+import json
+import math
+
+import pytest
+import torch
+from lightning.pytorch.loggers import WandbLogger
+from safetensors.torch import load_file
+from torch import nn
+
+from monitorkit import MonitorOrchestrator
+from monitorkit.report.explain import explain, verdicts
+from tests.support.faults import Scripted, assert_identical, script
+from tests.support.training import ListLogger, Spy, Task, batches, fit, with_scaler
+from tests.support.wandb_file import read_run
+
+STEP = 13
+
+
+def recorder(*overrides, **options):
+    return MonitorOrchestrator.from_preset("flight_recorder", overrides, on_error="raise", **options)
+
+
+def blamed(task=None, data=None, orchestrator=None, **options):
+    orchestrator = orchestrator or recorder()
+    fit(orchestrator, task, data or batches(16), **options)
+    found = json.loads(explain(orchestrator.run_dir, as_json=True))
+    return [(verdict["step"], verdict["layer"], verdict["phase"], verdict["rank"]) for verdict in found]
+
+
+def with_act(function):
+    """A task whose second block calls `function` on its activation at `STEP`."""
+    task = Task()
+
+    class Faulty(nn.Module):
+        def forward(self, x):
+            return function(x) if task.global_step == STEP else x.relu()
+
+    task.net.h[1].act = Faulty()
+    return task
+
+
+def test_a_fault_in_a_forward_pass():
+    assert blamed(with_act(torch.log)) == [(STEP, "net.h.1.act", "forward", 0)]
+
+
+def test_a_fault_in_a_backward_pass():
+    assert blamed(with_act(lambda x: (x * 0).sqrt())) == [(STEP, "net.h.1.act", "backward", 0)]
+
+
+def test_a_fault_between_modules_goes_to_their_parent():
+    task = Task()
+    block = task.net.h[0]
+    block.forward = lambda x: x + block.act(block.fc(block.norm(x)) / (task.global_step != STEP))
+    assert blamed(task) == [(STEP, "net.h.0", "forward", 0)]
+
+
+def test_a_fault_in_the_loss():
+    class Divides(Task):
+        def loss(self, batch):
+            return super().loss(batch) / (self.global_step != STEP)
+
+    assert blamed(Divides()) == [(STEP, None, "forward", 0)]
+
+
+def test_a_weight_that_was_already_bad():
+    def spoil(task):
+        if task.global_step == STEP:
+            task.net.h[0].fc.bias.data[0] = math.inf
+
+    assert blamed(callbacks=[Spy("on_train_batch_end", spoil)]) == [(STEP, "net.h.0.fc.bias", "weights", 0)]
+
+
+def test_a_bad_batch_is_named_with_its_micro_batch_and_saved_on_request():
+    data, orchestrator = batches(12), recorder(save_batch=True)
+    data[7][0, 0] = math.nan
+    states = Spy("on_train_batch_start", lambda task: torch.get_rng_state())
+    assert blamed(None, data, orchestrator, accumulate_grad_batches=3, callbacks=[states]) == [(2, None, "input", 0)]
+    (verdict,) = verdicts(orchestrator.run_dir)
+    assert "At step 2, micro-batch 1, the batch was already non-finite." in verdict["text"]
+    saved = load_file(f"{verdict['folder']}/rank0.safetensors")
+    torch.testing.assert_close([saved["1.batch"], saved["1.rng.cpu"]], [data[7], states.seen[7]], equal_nan=True)
+
+
+def test_a_rule_that_looks_rarely_is_traced_back_to_the_first_bad_step():
+    orchestrator = recorder("~monitors.incident_on_loss", "monitors.incident_on_grad.every=10")
+    assert blamed(with_act(torch.log), batches(20), orchestrator) == [(STEP, "net.h.1.act", "forward", 0)]
+
+
+def test_a_finite_spike_ranks_the_layers():
+    orchestrator = recorder()
+    assert blamed(with_act(lambda x: x * 300), None, orchestrator) == [(STEP, "net.h.1.act", "forward", 0)]
+    (file,) = orchestrator.run_dir.glob("incidents/*/*")
+    incident = json.loads(file.read_text())
+    assert [x["layer"] for x in incident["origin"]["departures"]][:4] == ["net.h.1.act", "net.h.1", "net.h", "net.head"]
+    assert (incident["version"], incident["lr"], incident["rule"]["threshold"]) == (1, 0.01, 20)
+
+
+def test_a_spike_that_no_layer_explains_says_so():
+    class Jumps(Task):
+        def loss(self, batch):
+            return super().loss(batch) + 1000 * (self.global_step == STEP)
+
+    orchestrator = recorder()
+    assert blamed(Jumps(), None, orchestrator) == [(STEP, None, None, 0)]
+    assert "the evidence does not tell" in explain(orchestrator.run_dir)
+
+
+class Masked(nn.Module):
+    def forward(self, x):
+        return x.masked_fill(torch.arange(x.size(-1)) == 0, -math.inf)
+
+
+def test_a_mask_and_a_scalers_overflow_are_no_incident_and_no_suspect():
+    def make(task):
+        task.net.h[0].act = nn.Sequential(Masked(), nn.Softmax(-1))
+        return task
+
+    overflows = with_scaler(init_scale=2.0**20)
+    assert blamed(make(Task()), plugins=overflows) == []
+    assert overflows[0].scaler.get_scale() < 2**20
+    assert blamed(make(with_act(torch.log))) == [(STEP, "net.h.1.act", "forward", 0)]
+
+
+def test_an_exception_leaves_an_incident_with_the_unfinished_step():
+    orchestrator = recorder()
+    with pytest.raises(ZeroDivisionError):
+        fit(orchestrator, with_act(lambda x: 1 / 0), batches(16))
+    text = explain(orchestrator.run_dir)
+    assert "ZeroDivisionError at step 13" in text
+    assert "The last thing seen was the input of net.h.1.act." in text
+
+
+def test_the_ring_is_bounded_and_silent_and_incidents_are_limited():
+    logger, orchestrator = ListLogger(), recorder("+monitors=[skip_nonfinite]", "+monitors.skip_nonfinite.to=file")
+    fit(orchestrator, Scripted(), script(*[*[1] * 14, math.nan] * 8), logger=logger)
+    files = sorted(orchestrator.run_dir.glob("incidents/*/*"))
+    assert [file.parent.name for file in files] == [f"step-{step:08d}" for step in range(14, 75, 15)]
+    assert {frame["step"] for frame in json.loads(files[-1].read_text())["ring"]} == set(range(25, 75))
+    assert not logger.rows
+
+
+def test_recording_changes_nothing():
+    recorded, plain = Task(), Task()
+    fit(recorder(save_batch=True), recorded)
+    fit({}, plain)
+    assert_identical(recorded.state_dict(), plain.state_dict())
+
+
+def test_wandb_links_the_incident_and_charts_each_monitor_by_depth(tmp_path):
+    logger, orchestrator = WandbLogger(save_dir=tmp_path), recorder("+monitors=[grad_norm]")
+    record = fit(orchestrator, with_act(torch.log), batches(16), logger=logger)
+    logger.experiment.finish()
+    run = read_run(tmp_path)
+    assert str(orchestrator.run_dir / "incidents/step-00000013") in run.summary["incidents/step-00000013"]
+    ((_, entry),) = run.series("by_depth/grad_norm_table")
+    rows = json.loads(next(tmp_path.glob(f"wandb/offline-*/files/{entry['path']}")).read_text())["data"]
+    layers = ["net.stem", "net.h.0", "net.h.1", "net.head"]
+    assert rows == [[depth, x, "l2", record[f"grad_norm/l2/{x}"][9]] for depth, x in enumerate(layers)]
+
+
+def test_a_newer_incident_is_refused_clearly(tmp_path):
+    (tmp_path / "rank0.json").write_text('{"format": "monitorkit-incident", "version": 2}')
+    with pytest.raises(ValueError, match="Upgrade"):
+        explain(tmp_path)
