@@ -4,15 +4,48 @@ import json
 import math
 import os
 import warnings
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice, pairwise, takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from monitorkit.record_format import FILE_NAME, FORMAT, VERSION
 
 # A `resume` line precedes all training steps, so only one-off reports can come before it.
 _HEAD = 1000
+_CHUNK_BYTES = 2**20
+
+Line = dict[str, Any]
+Advance = Callable[[int], object]  # is told how many more bytes have been read
+_Identity = tuple[int, str, str, str]  # step, monitor, stat, group
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    monitor: str
+    stats: list[str]
+    groups: list[str]
+
+
+class Values(NamedTuple):
+    """A `values` line: a column per stat of its layout, with an entry per group."""
+
+    step: int
+    layout: Layout
+    columns: list[list[Any]]
+
+    def cells(self) -> Iterator[tuple[str, str, Any]]:
+        """The stat, group and value of every entry that has one."""
+        for stat, column in zip(self.layout.stats, self.columns, strict=True):
+            for group, value in zip(self.layout.groups, column, strict=True):
+                if value is not None:
+                    yield stat, group, value
+
+
+class Firing(NamedTuple):
+    step: int
+    line: Line
 
 
 def load(dir: str | os.PathLike[str]) -> list[dict[str, Any]]:
@@ -24,20 +57,12 @@ def load(dir: str | os.PathLike[str]) -> list[dict[str, Any]]:
         dir: A launch's folder, the orchestrator's `dir`, or the folder that holds `monitorkit/`. Where that has
             several launches, the latest is read.
     """
-    loaded: list[dict[str, Any]] = []
-    for record, end in lineage(find_record(Path(dir).absolute())):
-        own = [row for row in rows(record) if row["step"] < end]
-        if loaded:
-            # A resumed launch may report the step before its first once more, as when it repeats a validation.
-            last = max(row["step"] for row in loaded)
-            repeated = {_identity(row) for row in own if row["step"] <= last}
-            loaded = [row for row in loaded if _identity(row) not in repeated]
-        loaded += own
-    return loaded
-
-
-def _identity(row: dict[str, Any]) -> tuple[Any, ...]:
-    return row["step"], row["monitor"], row["stat"], row["group"]
+    return [
+        {"step": entry.step, "monitor": entry.layout.monitor, "stat": stat, "group": group, "value": value}
+        for entry in entries(lineage(find_record(Path(dir).absolute())))
+        if isinstance(entry, Values)
+        for stat, group, value in entry.cells()
+    ]
 
 
 def find_record(path: Path) -> Path:
@@ -49,23 +74,27 @@ def find_record(path: Path) -> Path:
     raise FileNotFoundError(f"There is no monitorkit record ({FILE_NAME}) in {path} or in its launch folders.")
 
 
-def read_lines(record: Path) -> Iterator[dict[str, Any]]:
+def read_lines(record: Path, advance: Advance | None = None) -> Iterator[Line]:
     """The header, then every whole line. A kill or a full disk can tear a line, and only that line is lost."""
     checked = False
     with record.open("rb") as file:
-        for text in file:
-            try:
-                line = json.loads(text)
-            except ValueError:
-                continue
-            if not checked:
-                _check_header(line, record)
-                checked = True
-            yield line
+        while chunk := file.readlines(_CHUNK_BYTES):
+            for text in chunk:
+                try:
+                    line = json.loads(text)
+                except ValueError:
+                    continue
+                if not checked:
+                    _check_header(line, record)
+                    checked = True
+                if isinstance(line, dict):
+                    yield line
+            if advance:
+                advance(sum(map(len, chunk)))
 
 
 def _check_header(header: object, record: Path) -> None:
-    if not isinstance(header, dict) or header.get("format") != FORMAT:
+    if not isinstance(header, dict) or header.get("format") != FORMAT or not isinstance(header.get("version"), int):
         raise ValueError(f"{record} is not a monitorkit record.")
     if header["version"] > VERSION:
         raise ValueError(
@@ -92,15 +121,51 @@ def lineage(record: Path) -> list[tuple[Path, float]]:
     return chain
 
 
-def rows(record: Path) -> Iterator[dict[str, Any]]:
-    """The values of one launch."""
-    layouts = {}
-    for line in read_lines(record):
-        if line.get("type") == "layout":
-            layouts[line["id"]] = line
-        elif line.get("type") == "values" and (layout := layouts.get(line["layout"])):
-            head = {"step": line["step"], "monitor": layout["monitor"]}
-            for stat, column in zip(layout["stats"], line["values"], strict=True):
-                for group, value in zip(layout["groups"], column, strict=True):
-                    if value is not None:
-                        yield head | {"stat": stat, "group": group, "value": value}
+def entries(chain: list[tuple[Path, float]], advance: Advance | None = None) -> Iterator[Values | Firing]:
+    """The values and firings of a lineage, a line at a time, without those that a later launch went back on."""
+    repeats = [_repeats(record, start) for (_, start), (record, _) in pairwise(chain)]
+    for index, (record, end) in enumerate(chain):
+        repeated = set().union(*repeats[index:])
+        steps = {step for step, *_ in repeated}
+        for entry in _own_entries(record, advance):
+            if entry.step < end:
+                yield _without(entry, repeated) if entry.step in steps and isinstance(entry, Values) else entry
+
+
+def _repeats(record: Path, start: float) -> set[_Identity]:
+    """A resumed launch may report the step before its first once more, as when it repeats a validation."""
+    return {
+        (entry.step, entry.layout.monitor, stat, group)
+        for entry in takewhile(lambda entry: entry.step <= start, _own_entries(record))
+        if isinstance(entry, Values) and entry.step < start
+        for stat, group, _ in entry.cells()
+    }
+
+
+def _without(values: Values, repeated: set[_Identity]) -> Values:
+    step, layout, columns = values
+    kept = [
+        [
+            None if (step, layout.monitor, stat, group) in repeated else x
+            for group, x in zip(layout.groups, column, strict=True)
+        ]
+        for stat, column in zip(layout.stats, columns, strict=True)
+    ]
+    return Values(step, layout, kept)
+
+
+def _own_entries(record: Path, advance: Advance | None = None) -> Iterator[Values | Firing]:
+    layouts: dict[int, Layout] = {}
+    for line in read_lines(record, advance):
+        match line:
+            case {"type": "values", "layout": int(id), "step": int(step), "values": list(columns)} if id in layouts:
+                if _fits(columns, layouts[id]):
+                    yield Values(step, layouts[id], columns)
+            case {"type": "layout", "id": int(id), "monitor": str(name), "stats": list(stats), "groups": list(groups)}:
+                layouts[id] = Layout(name, stats, groups)
+            case {"type": "firing", "step": int(step), "monitor": str()}:
+                yield Firing(step, line)
+
+
+def _fits(columns: list[Any], layout: Layout) -> bool:
+    return [len(column) for column in columns if isinstance(column, list)] == [len(layout.groups)] * len(layout.stats)
