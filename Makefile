@@ -13,7 +13,8 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 demo: install
-	$(BIN)/python recipes/train.py
+	$(BIN)/python recipes/train.py hydra.run.dir=outputs/demo
+	@$(BIN)/monitorkit report outputs/demo -o outputs/demo/report.html
 
 test: install
 	$(OFFLINE) $(BIN)/python -m pytest -n 2 --dist loadgroup

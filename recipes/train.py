@@ -12,6 +12,7 @@ Trains a small byte-level GPT on Python's own help text, watched by the `health`
 
 import netrc
 import os
+import shlex
 import sys
 import warnings
 from collections import defaultdict
@@ -52,6 +53,7 @@ def train(cfg: DictConfig) -> None:
         if run_dir and (rows := monitorkit.load(run_dir)):
             rich.print("", last_readings(rows))
             print(f"\nReadings: {run_dir}")
+            print(f"To draw:  monitorkit report {shlex.quote(str(run_dir))}")
         if wandb_run:
             print(f"W&B run:  {wandb_run}")
         print(f"Output:   {trainer.default_root_dir}")
