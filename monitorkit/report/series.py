@@ -83,7 +83,7 @@ def join(blocks: Sequence[Block]) -> Series:
     present = np.zeros(values.shape, dtype=bool)
     for block, own_rows in zip(blocks, rows, strict=True):
         shape = len(block.steps), len(block.groups)
-        cells = np.ix_(own_rows, [position[group] for group in block.groups])
+        cells = np.ix_(own_rows, np.array([position[group] for group in block.groups]))
         numbers = np.ones(len(block.values), dtype=bool)
         numbers[np.asarray(block.gaps)] = False
         values[cells], present[cells] = np.asarray(block.values).reshape(shape), numbers.reshape(shape)

@@ -19,9 +19,9 @@ def thin(values: np.ndarray, points: int) -> np.ndarray:
     lows, highs = np.where(finite, values, np.inf), np.where(finite, values, -np.inf)
     kept = {0, len(values) - 1}
     for start, end in pairwise([*bin_starts(len(values), points // 3), len(values)]):
-        kept |= {start + lows[start:end].argmin(), start + highs[start:end].argmax()}
+        kept |= {start + int(lows[start:end].argmin()), start + int(highs[start:end].argmax())}
         if not finite[start:end].all():
-            kept.add(start + finite[start:end].argmin())
+            kept.add(start + int(finite[start:end].argmin()))
     return np.array(sorted(kept))
 
 
