@@ -21,6 +21,7 @@ import hydra
 import lightning as L
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import InstantiationException
+from hydra.types import RunMode
 from hydra.utils import instantiate
 from matplotlib import colormaps
 from matplotlib.figure import Figure
@@ -41,7 +42,7 @@ SIGNALS = {
     "log_z": Signal("log Z", max, "linear"),
     "grad_rms_vs_eps": Signal("gradient RMS / eps, lowest layer", min, "log"),
     "attention_entropy": Signal("attention entropy, lowest layer", min, "linear"),
-    "update_ratio": Signal("update RMS / weight RMS, highest block", max, "log"),
+    "update_ratio": Signal("update / weight RMS, highest block", max, "log"),
     "adam_rms": Signal("Adam's RMS, highest block", max, "linear"),
     "residual_growth": Signal("residual RMS, highest block", max, "log"),
 }
@@ -96,7 +97,7 @@ def plot(jobs: Sequence[Job]) -> Figure:
                 if points := job.signals.get(name):
                     axes.plot(*zip(*points, strict=True), style, color=colours[job.lr], linewidth=1)
     key = [Line2D([], [], color=colour, label=f"rate {lr:g}") for lr, colour in colours.items()]
-    figure.legend(handles=key + losses.get_legend_handles_labels()[0], loc="outside lower center", ncols=9)
+    figure.legend(handles=key + losses.get_legend_handles_labels()[0], loc="outside lower center", ncols=5)
     return figure
 
 
@@ -122,7 +123,7 @@ def main(cfg: DictConfig) -> None:
     Path(launch.runtime.output_dir, "job.json").write_text(json.dumps(job._asdict()))
 
     # Every job draws all that have ended, so a sweep that is cut short has its plot too.
-    sweep = Path(launch.sweep.dir).absolute()
+    sweep = Path(launch.sweep.dir if launch.mode == RunMode.MULTIRUN else launch.runtime.output_dir).absolute()
     plot([Job(**json.loads(path.read_text())) for path in sweep.rglob("job.json")]).savefig(sweep / "sweep.png", dpi=80)
     print(f"Final loss {loss:.3f}. The plot: {sweep / 'sweep.png'}")
 
