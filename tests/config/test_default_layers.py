@@ -26,7 +26,9 @@ FINDS = {
     "mean_features": "blocks",
     "capture_features": "blocks",
     "attention_input_quantiles": "attention",
+    "residual_growth": "blocks",
     "logit_quantiles": "head",
+    "log_z": "head",
     "dead_units": "nonlinearities",
     "channel_range": "linear",
     "input_channel_range": "linear",
@@ -222,7 +224,9 @@ def layers_with_values(run_dir):
 
 def test_every_shipped_activation_monitor_is_covered():
     names = [path.stem for path in (REPO / "conf" / "monitors").glob("*.yaml")]
-    assert {name for name in names if shipped(name).source in ("input", "output", "output_grad")} == set(FINDS)
+    on_activations = {name for name in names if shipped(name).source in ("input", "output", "output_grad")}
+    # The flight recorder's monitors pick no layers: they take every module.
+    assert {name for name in on_activations if shipped(name).layers != "."} == set(FINDS)
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors is in prototype")
