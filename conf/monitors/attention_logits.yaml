@@ -13,6 +13,7 @@ group_by: [module]
 optional: true
 layers: '@attention'
 exclude: null
+stage: train
 every: ${monitorkit.every}
 start: 0
 stop: null

@@ -14,6 +14,7 @@ mask: null
 group_by: [module]
 layers: '@head'
 exclude: null
+stage: train
 every: ${monitorkit.every}
 start: 0
 stop: null

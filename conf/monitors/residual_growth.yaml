@@ -7,6 +7,7 @@ mask: null
 group_by: [module]
 layers: '@block'
 exclude: null
+stage: train
 every: ${monitorkit.every}
 start: 0
 stop: null

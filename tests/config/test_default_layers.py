@@ -216,7 +216,8 @@ def shipped(name):
 def layers_with_values(run_dir):
     found = defaultdict(set)
     for row in monitorkit.load(run_dir):
-        found[row["monitor"]].add(row["group"])
+        if row["stat"] != "fired":
+            found[row["monitor"]].add(row["group"])
     for path in run_dir.glob("*/*.safetensors"):
         found[path.stem] = {name.partition("/")[0] for name in load_file(path)}
     return {label: {name.removeprefix("net.") for name in names} for label, names in found.items()}
