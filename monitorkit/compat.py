@@ -130,7 +130,7 @@ def logger_step(trainer: Trainer) -> int:
 
 def is_accumulating(trainer: Trainer) -> bool:
     """Whether more micro-batches follow the current one before the optimizer steps."""
-    return trainer.fit_loop._should_accumulate()
+    return trainer.accumulate_grad_batches > 1 and trainer.fit_loop._should_accumulate()
 
 
 def callback_metrics(trainer: Trainer) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Lightning's callback hooks, and what drives the schedule at each."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 STAGES = ("train", "validate", "test", "predict")
@@ -22,6 +23,10 @@ class Hook:
     clock: Literal["step", "epoch", "once"] = "once"
     per_optimizer: bool = False
     opens_window: bool = False
+
+    @cached_property
+    def in_training_batch(self) -> bool:
+        return self.stage == "train" and self.clock == "step"
 
 
 def hook_name(stage: str, event: str) -> str:

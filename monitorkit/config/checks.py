@@ -30,7 +30,7 @@ def _fits_ring(spec: MonitorSpec) -> bool:
         is_number = stat.stat.name in STATS or (spec.source == "run" and not stat.stat.name.endswith("_secs"))
         return is_number and "flow_" not in stat.key and not (stat.history or stat.terms[1:] or stat.terms[0].source)
 
-    in_steps = all(HOOKS[hook].stage == "train" and HOOKS[hook].clock == "step" for hook in spec.hook)
+    in_steps = all(HOOKS[hook].in_training_batch for hook in spec.hook)
     extras = spec.to[1:] or spec.rule or spec.transform or spec.mask or spec.kind != "numbers" or spec.over != "step"
     return in_steps and not extras and all(map(is_plain, spec.stats))
 

@@ -39,7 +39,7 @@ class Clock:
 
     def is_read(self, hook: Hook) -> bool:
         """False in the micro-batches that a hook passes over. An optimizer's step is never one of them."""
-        if hook.stage != "train" or hook.clock != "step" or hook.opens_window:
+        if not hook.in_training_batch or hook.opens_window:
             return True
         return hook.name == "on_before_optimizer_step" or not compat.is_accumulating(self._trainer)
 

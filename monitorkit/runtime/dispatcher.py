@@ -1,5 +1,6 @@
 """The dispatch table at work: finds the jobs that are due at a hook, and reads for all of them at once."""
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -48,7 +49,6 @@ class Dispatcher:
             passing |= any(read.probe.source == "update" for read in job.reads.values())
             if job.hook.clock == "step" and (passing or job.spec.changes_step):
                 self._prepared.setdefault(job.hook.stage, {})[job.hook] = None
-        self._idle: dict[str, tuple[int, float]] = {}  # by hook, a span of `n` in which nothing is due
         self._after_backward: dict[Track, Collected] = {}
 
     def due(self, hook: Hook) -> list[Track]:
@@ -57,12 +57,12 @@ class Dispatcher:
         if not tracks or hook.clock == "once":
             return tracks
         n = self._clock.n(hook)
-        since, until = self._idle.get(hook.name, (0, 0))
-        if since <= n < until:
-            return []
-        upcoming = [track.job.spec.next_due(n) for track in tracks]
-        self._idle[hook.name] = n, min(upcoming)
-        return [track for track, due in zip(tracks, upcoming, strict=True) if due == n and not track.has_read(n)]
+        return [track for track in tracks if track.job.spec.next_due(n) == n and not track.has_read(n)]
+
+    def idle_from(self, step: int) -> range:
+        """The training steps from this one up to the next in which anything is due."""
+        upcoming = (track.job.spec.next_due(step) for track in self.tracks if track.job.hook.in_training_batch)
+        return range(step, int(min([*upcoming, sys.maxsize])))
 
     def listen(self, batch_start: Hook, batch: Any) -> None:
         """Opens a batch for the jobs that are due within it."""

@@ -69,24 +69,27 @@ class Engine:
             "on_exception": lambda error: self._dispatcher.salvage(),
             "on_train_batch_start": self._before_batch,
             "on_before_backward": self._before_backward,
-            "on_after_backward": self._after_backward,
-            "on_before_optimizer_step": self._before_step,
+            "on_before_optimizer_step": readers.updates.before_step,
             "on_train_batch_end": self._after_batch,
         }
+        self._bookkeeping = readers.loss_scale.callbacks()  # all that an idle step has to do
+        self._idle = range(0)
+        self.on = self._timed if readers.is_timed else self._on
 
-    def on(self, hook: Hook, args: Sequence[Any]) -> None:
-        if not self._readers.is_timed:
-            self._on(hook, args)
-            return
+    def _timed(self, hook: Hook, args: Sequence[Any]) -> None:
         watch, start = self._readers.run.stopwatch, timing.clock()
         if mark := self._marks.get(hook.name):
             mark()
         self._on(hook, args)
-        if hook.stage == "train" and hook.clock == "step":
+        if hook.in_training_batch:
             watch.spent(timing.clock() - start, after_batch=hook.name == "on_train_batch_end")
 
     def _on(self, hook: Hook, args: Sequence[Any]) -> None:
         name = hook.name
+        if name in self._bookkeeping:
+            self._bookkeeping[name](*args)
+        if hook.in_training_batch and self._clock.train_step in self._idle:
+            return
         if prelude := self._preludes.get(name):
             prelude(*args)
         if name in _BATCH_STARTS:
@@ -114,6 +117,8 @@ class Engine:
         elif name in _BATCH_ENDS and self._outbox and self._clock.is_read(hook):
             with self._messages.guarding("Delivering results"):
                 self._outbox.end_step()
+        if name == "on_train_batch_end" and not (self._outbox or self._reporter.late or self._incidents.saves_batches):
+            self._idle = self._dispatcher.idle_from(self._clock.steps_done)
 
     def flush(self) -> None:
         with self._messages.guarding("Delivering results"):
@@ -132,20 +137,11 @@ class Engine:
                     alone=False,
                 )
         self._restored_epoch = None
-        self._readers.loss_scale.on_train_batch_start()
 
     def _before_backward(self, loss: Any) -> None:
         if self._readers.run.awaits_loss and self._trainer.lightning_module.automatic_optimization:
             with plain_math(self._device):
                 self._readers.run.note_backward(loss, self._trainer.accumulate_grad_batches)
-
-    def _after_backward(self) -> None:
-        self._readers.loss_scale.on_after_backward()
-
-    def _before_step(self, optimizer: Any) -> None:
-        index = self._readers.optimizers.index(optimizer)
-        self._readers.loss_scale.on_before_optimizer_step(index)
-        self._readers.updates.before_step(optimizer)
 
     def _after_batch(self, outputs: Any, *_: Any) -> None:
         if self._reporter.late:

@@ -93,8 +93,8 @@ class Reporter:
 
     def _is_last(self, track: Track) -> bool:
         """A period need not wait for its end once the monitor's `stop` leaves it no further reading."""
-        n = self._clock.train_step
-        return track.period != "step" and track.once_per_step and track.job.spec.next_due(n + 1) == math.inf
+        n, job = self._clock.train_step, track.job
+        return track.period != "step" and job.hook.in_training_batch and job.spec.next_due(n + 1) == math.inf
 
     def _meets_to_close(self, track: Track) -> bool:
         # In an evaluation another rank may have had a reading although this one had none.
@@ -110,7 +110,7 @@ class Reporter:
     def _accept(self, track: Track, found: Collected) -> None:
         hook = track.job.hook
         n = self._clock.n(hook)
-        is_repeat = track.once_per_step and track.last_read == n
+        is_repeat = hook.in_training_batch and track.last_read == n
         track.last_read = n
         is_logged = not is_repeat and (hook.clock == "once" or track.job.spec.is_logged(n))
         conclude = partial(self._conclude, track, found, self._clock.step(hook), is_logged, is_repeat)

@@ -38,7 +38,6 @@ class Track:
         self.pooled: Collected = {}
         self._sums: dict[Any, tuple[Tensor, Tensor]] = {}  # the sum and the number of the readings, for `reduce: mean`
         self._histories: dict[str, History] = {}
-        self.once_per_step = job.hook.stage == "train" and job.hook.clock == "step"
         self._rule = self._make_rule(job.spec.rule) if job.spec.rule else None
 
     def _make_rule(self, spec: RuleSpec) -> Rule:
@@ -52,7 +51,7 @@ class Track:
         """A guard of parameters has never read enough: a module may step one optimizer several times in a batch."""
         guards_each_step = self.job.spec.changes_step and self.job.hook.per_optimizer and not self.job.hook.opens_window
         is_repeatable = guards_each_step and SOURCES[self.job.spec.source].layers == "parameter"
-        return self.once_per_step and self.last_read == n and not is_repeatable
+        return self.job.hook.in_training_batch and self.last_read == n and not is_repeatable
 
     def report(self, collected: Collected, step: int, overflowed: Tensor | None = None) -> Result:
         result = self._decide(self._measure(collected), step, overflowed)

@@ -31,21 +31,32 @@ class LossScale:
         self._uncounted: list[Callable[[], list[Tensor]]] = []
         self._handles = [opt.register_step_post_hook(self._after_step) for opt in optimizers if self._scaler]
 
-    def on_train_batch_start(self) -> None:
+    def callbacks(self) -> dict[str, Callable[..., None]]:
+        """What has to be called in every batch, by Lightning's hook. A lone optimizer with no scaler needs nothing."""
+        if self._scaler is None and len(self._optimizers) < 2:
+            return {}
+        return {
+            "on_train_batch_start": self._before_batch,
+            "on_after_backward": self._after_backward,
+            "on_before_optimizer_step": self._before_step,
+        }
+
+    def _before_batch(self, *_: object) -> None:
         self._stepped_in_batch.clear()
 
-    def on_after_backward(self) -> None:
+    def _after_backward(self) -> None:
         # With several optimizers, a backward after one's step is taken to be for the others.
         keep = self._stepped_in_batch if len(self._optimizers) > 1 else ()
         self._stepped = {index: self._stepped[index] for index in keep}
 
-    def on_before_optimizer_step(self, index: int) -> None:
+    def _before_step(self, optimizer: Optimizer) -> None:
+        index = self._optimizers.index(optimizer)
         self._stepped[index] = (None, None)
         self._stepped_in_batch.add(index)
         if self._scaler is not None and self.counts_skips:
             if len(self._uncounted) >= _MOST_UNCOUNTED:
                 self.skipped_steps()
-            self._uncounted.append(compat.overflow_flags(self._scaler, self._optimizers[index]))
+            self._uncounted.append(compat.overflow_flags(self._scaler, optimizer))
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         # The scaler lends these two to a fused optimizer for the length of its step.
