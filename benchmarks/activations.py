@@ -114,7 +114,7 @@ def histograms(backend: str) -> Iterator[Result]:
     groupings = ("block", "tensor")
     ours = {by: monitoring({by: on_gradients("histogram", group_by=by)}, backend) for by in groupings}
     with offline_wandb() as logger:
-        seconds = race(Tensors(gpt2_small_shapes()), {"wandb": WandbWatch(), **ours}, steps=3, logger=logger)
+        seconds = race(Tensors(gpt2_small_shapes()), {"wandb": WandbWatch(), **ours}, steps=5, logger=logger)
     for by in groupings:
         yield Result(f"histograms of 124M gradients to W&B, per {by}", [1e3 * t for t in seconds[by]], "ms")
         yield Result("  faster than wandb.watch", ratios(seconds["wandb"], seconds[by]), "x", at_least=target(cpu=6))

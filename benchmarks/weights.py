@@ -25,17 +25,19 @@ def run(backend: str) -> Iterator[Result]:
     module = Tensors(gpt2_small_shapes())
     ours = {name: monitoring({"m": on_gradients(*stats)}, backend) for name, (stats, _) in ROWS.items()}
     ten = monitoring({f"m{i}": on_gradients(*ROWS[THREE][0]) for i in range(10)}, backend)
-    seconds = race(module, {"read": one_read(), **ours, "ten": ten}, steps=11, clock=device_time)
+    seconds = race(module, {"read": one_read(), **ours, "ten": ten}, steps=21, clock=device_time)
     yield Result("one read", [1e3 * t for t in seconds["read"]], "ms")
     for name, (_, limit) in ROWS.items():
         yield Result(name, ratios(seconds[name], seconds["read"]), "reads", at_most=limit)
     against_one = ratios(seconds["ten"], seconds[THREE])
     yield Result(f"ten monitors of {THREE}, against one", against_one, "x", at_most=target(cpu=1.2))
 
-    idle = monitoring({f"m{i}": on_gradients("l2", every=10**6) for i in range(10)}, backend)
-    # The read leaves the caches as cold as a training step would.
-    idling = race(module, {"read": one_read(), "idle": idle}, steps=15, clock=host_time)["idle"]
-    yield Result("an idle step with ten monitors", [1e6 * t for t in idling], "us", at_most=target(cpu=50))
+    # A read leaves the caches as cold as the step of a large model on the CPU does.
+    for caches, others in {"warm": {}, "cold": {"read": one_read()}}.items():
+        idle = monitoring({f"m{i}": on_gradients("l2", every=10**6) for i in range(10)}, backend)
+        idling = race(module, others | {"idle": idle}, steps=50, clock=host_time)["idle"]
+        title = f"an idle step with ten monitors, {caches} caches"
+        yield Result(title, [1e6 * t for t in idling], "us", at_most=target(cpu=50))
 
     everything = monitoring({"m": on_gradients(*MOMENTS_AND_COUNTS, "l3")}, backend)
     peak = footprints(module, {"all": everything})["all"].peak_bytes

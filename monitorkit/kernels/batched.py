@@ -10,7 +10,7 @@ from torch import Tensor
 
 from monitorkit.compat import foreach_norm
 from monitorkit.devices import upload
-from monitorkit.kernels.blocks import FLOATS, blocks
+from monitorkit.kernels.blocks import FLOATS, blocks, memory_order
 from monitorkit.kernels.rows import summarize_rows
 from monitorkit.stats.summary import Summary, concat
 
@@ -18,15 +18,26 @@ from monitorkit.stats.summary import Summary, concat
 PACK = 1 << 20
 
 # The fields that torch has a multi-tensor kernel for: field -> (order of the norm, power to raise it to).
-NORMS = {"pow1": (1.0, 1), "pow2": (2.0, 2), "absmax": (math.inf, 1)}
+_NORMS = {"pow1": (1.0, 1), "pow2": (2.0, 2), "absmax": (math.inf, 1)}
+# `min` and `max` take a launch per tensor. From this size on, that is fewer than the tensor's share of a pack's.
+_WORTH_A_LAUNCH = 1 << 17
 
 
-def by_norms(tensors: Sequence[Tensor], fields: Collection[str]) -> tuple[Summary, list[int]]:
-    """One multi-tensor norm per field, read in place and accumulated in float64. Each tensor gives one row."""
+def in_place_from(fields: Collection[str]) -> float:
+    """The number of elements from which a tensor is better read `in_place` than packed."""
+    others = {*fields} - {"count", *_NORMS}
+    return 0 if not others else _WORTH_A_LAUNCH if others <= {"min", "max"} else math.inf
+
+
+def in_place(tensors: Sequence[Tensor], fields: Collection[str]) -> tuple[Summary, list[int]]:
+    """A row per dense tensor, with no copy. Each norm is one multi-tensor kernel that accumulates in float64."""
     out = {"count": upload([tensor.numel() for tensor in tensors], tensors[0].device)}
-    for field in NORMS.keys() & fields:
-        order, power = NORMS[field]
+    for field in _NORMS.keys() & fields:
+        order, power = _NORMS[field]
         out[field] = torch.stack(foreach_norm(tensors, order)) ** power
+    if "min" in fields or "max" in fields:
+        extremes = [value for tensor in tensors for value in memory_order(tensor).aminmax()]
+        out["min"], out["max"] = torch.stack(extremes).double().view(-1, 2).unbind(1)
     return out, [1] * len(tensors)
 
 
@@ -34,6 +45,8 @@ def by_packing(tensors: Sequence[Tensor], fields: Collection[str]) -> tuple[Summ
     """Lays the tensors out as padded rows of a matrix, a pack at a time. Also returns each tensor's row count."""
     sizes = [tensor.numel() for tensor in tensors]
     width = min(4096, max(32, 1 << (sum(sizes) // len(sizes) // 4).bit_length()))
+    if width // 4 <= (common := math.gcd(*sizes)) <= 4096:
+        width = common  # no row needs padding
     row_counts = [-(-size // width) for size in sizes]
     if sum(row_counts) * width <= PACK and tensors[0].dtype in FLOATS and not tensors[0].is_mps:
         return _summarize_pack([t if t.dim() == 1 else t.reshape(-1) for t in tensors], width, fields), row_counts

@@ -10,10 +10,17 @@ from monitorkit.devices import home_of
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
+def memory_order(tensor: Tensor) -> Tensor:
+    """The same elements, with the axes sorted by their strides."""
+    if tensor.is_contiguous():
+        return tensor
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+
+
 def flat_view(tensor: Tensor) -> Tensor | None:
     """The elements in memory order, if they fill one stretch of it."""
     if not tensor.is_contiguous():
-        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+        tensor = memory_order(tensor)
         if not tensor.is_contiguous():
             return None
     return tensor if tensor.dim() == 1 else tensor.view(-1)

@@ -15,10 +15,12 @@ from monitorkit.kernels.rows import summarize_rows
 from monitorkit.stats.formats import FORMATS
 from monitorkit.stats.summary import Summary, centred
 
-BLOCK = 1 << 19
+BLOCK = 1 << 20
 
 # A float32 sum of squares is kept this short. `torch.dot` over 2^18 equal values is already 2e-4 off.
-_RUN = 1024
+_RUN = 4096
+# The pivot of a block's moments is the mean of a sample. A prime stride meets every column of a matrix.
+_SAMPLE_STRIDE = 1009
 # Below this mean square, the squares that underflowed could matter.
 _SMALLEST_MEAN_SQUARE = 1e-32
 # For most blocks, the smallest and the largest element settle all of these.
@@ -71,37 +73,42 @@ def _measure(x: Tensor, fields: Collection[str], scratch: Tensor) -> dict[str, f
         assert x.dtype in FLOATS
         x = scratch[2, :n].copy_(x)
     out: dict[str, float] = {"count": n}
-    if any(field in fields for field in (*_FROM_EXTREMES, *_OVERFLOWS)):
+    underflows = [field for field in _UNDERFLOWS if field in fields]
+    if "pow1" in fields or underflows:
+        # First, so that the pass that writes is the one that waits for memory.
+        magnitude = torch.abs(x, out=scratch[0, :n])
+        out["pow1"] = _finite(magnitude.sum())
+        if "absmax" in fields and "min" not in fields and "max" not in fields:
+            out["absmax"] = _finite(magnitude.amax())
+    if "zeros" in fields or underflows:
+        has_none = "pow1" in out and _finite(magnitude.amin()) > 0  # a third of the cost of counting them
+        out["zeros"] = 0 if has_none else _finite(torch.eq(x, 0, out=scratch[1, :n]).sum())
+    for field in underflows:
+        out[field] = _finite(torch.le(magnitude, _UNDERFLOWS[field], out=scratch[1, :n]).sum()) - out["zeros"]
+    if any(field in fields and field not in out for field in (*_FROM_EXTREMES, *_OVERFLOWS)):
         low, high = map(_finite, x.aminmax())
         out |= {"min": low, "max": high, "absmax": max(-low, high) + 0.0, "nans": 0, "infs": 0}
         out |= {"finite_min": low, "finite_max": high}
         out |= {field: 0 for field, limit in _OVERFLOWS.items() if out["absmax"] < limit}
+    if "m2" in fields:
+        out |= _moments(x, "m4" in fields, scratch)
+        out["pow2"] = out["m2"] + n * out["mean"] ** 2
+        return out
     if "mean" in fields:
         out["mean"] = _finite(x.sum()) / n
-    if "m2" in fields:
-        out |= _moments(x, out["mean"], "m4" in fields, scratch)
-        out["pow2"] = out["m2"] + n * out["mean"] ** 2
-    elif "pow2" in fields:
+    if "pow2" in fields:
         out["pow2"] = _sum_of_squares(x)
-    underflows = [field for field in _UNDERFLOWS if field in fields]
-    if "zeros" in fields or underflows:
-        out["zeros"] = _finite(torch.eq(x, 0, out=scratch[0, :n]).sum())
-    if "pow1" in fields or underflows:
-        magnitude = torch.abs(x, out=scratch[0, :n])
-        out["pow1"] = _finite(magnitude.sum())
-        for field in underflows:
-            out[field] = _finite(torch.le(magnitude, _UNDERFLOWS[field], out=scratch[1, :n]).sum()) - out["zeros"]
     return out
 
 
-def _moments(x: Tensor, rough_mean: float, higher: bool, scratch: Tensor) -> dict[str, float]:
+def _moments(x: Tensor, higher: bool, scratch: Tensor) -> dict[str, float]:
     n = x.numel()
-    pivot = torch.tensor(rough_mean, dtype=torch.float32, device="cpu")
+    pivot = x[:: _SAMPLE_STRIDE if n > BLOCK // 8 else 1].mean(dtype=torch.float64).float()
     deviation = torch.sub(x, pivot, out=scratch[0, :n])
     delta = _finite(deviation.sum()) / n
     moments = {"m2": _sum_of_squares(deviation)}
     if delta**2 > moments["m2"] / n / 2:
-        raise _OutOfRange  # the spread is below the pivot's rounding error, so centring would cancel
+        raise _OutOfRange  # the pivot is too far from the mean, so centring would cancel
     if higher:
         # Fourth powers leave float32's range early, so they are taken in units of the variance.
         unit = moments["m2"] / n or 1.0

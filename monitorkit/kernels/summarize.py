@@ -33,7 +33,7 @@ def summarize(
     """
     if len(fields) == 1:
         return {"count": upload([0 if tensor is None else tensor.numel() for tensor in tensors], device)}
-    norms_suffice = all(field == "count" or field in batched.NORMS for field in fields)
+    in_place_from = batched.in_place_from(fields)
     batches: dict[tuple[Route, torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
     implicit_zeros: dict[int, int] = {}
     for i, tensor in enumerate(tensors):
@@ -44,7 +44,7 @@ def summarize(
             if zeros:
                 implicit_zeros[i] = zeros
         if size := tensor.numel():
-            route = (preferred and preferred(tensor)) or _route(tensor, size, norms_suffice)
+            route = (preferred and preferred(tensor)) or _route(tensor, size, in_place_from)
             batches[route, tensor.device, tensor.dtype][i] = tensor
 
     parts: list[Summary] = []
@@ -67,17 +67,17 @@ def summarize(
     return by_owner(tuple(runs), len(tensors), device).pool(concat(parts), fields)
 
 
-def _route(tensor: Tensor, size: int, norms_suffice: bool) -> Route:
+def _route(tensor: Tensor, size: int, in_place_from: float) -> Route:
     if tensor.is_cpu:
         return cpu.by_blocks if size > _SMALL else batched.by_packing
-    return _accelerator_route(tensor, size, norms_suffice)
+    return _accelerator_route(tensor, size, in_place_from)
 
 
-def _accelerator_route(tensor: Tensor, size: int, norms_suffice: bool) -> Route:
-    in_place = norms_suffice and tensor.dtype in FLOATS and not tensor.is_mps
+def _accelerator_route(tensor: Tensor, size: int, in_place_from: float) -> Route:
+    if size < in_place_from or tensor.dtype not in FLOATS or tensor.is_mps:
+        return batched.by_packing
     # One tensor with gaps would send the whole list down torch's per-tensor fallback.
-    dense = in_place and (tensor.is_contiguous() or flat_view(tensor) is not None)
-    return batched.by_norms if dense else batched.by_packing
+    return batched.in_place if tensor.is_contiguous() or flat_view(tensor) is not None else batched.by_packing
 
 
 @lru_cache(maxsize=256)

@@ -26,11 +26,12 @@ def test_launches_do_not_grow_with_the_layers(fields):
     assert launches(4, fields) == launches(400, fields)
 
 
-def test_norms_copy_nothing():
+@pytest.mark.parametrize(("fields", "reader"), [(["pow2"], ["_foreach_norm"]), (["min", "max"], ["aminmax"] * 3)])
+def test_norms_and_extremes_copy_nothing(fields, reader):
     with OpLog() as log:
-        summarize([torch.empty(4096, 4096, device=META)] * 3, ["count", "pow2"], META)
-    assert [op.__name__ for op in log.launches].count("_foreach_norm.Scalar") == 1
-    assert not any("cat" in op.__name__ or "clone" in op.__name__ for op in log.launches)
+        summarize([torch.empty(4096, 4096, device=META).T] * 3, ["count", *fields], META)
+    names = [op.overloadpacket.__name__ for op in log.launches]
+    assert [name for name in names if name in ("_foreach_norm", "aminmax", "cat", "clone")] == reader
 
 
 def test_a_tensor_on_another_device_joins_the_others():
@@ -38,6 +39,7 @@ def test_a_tensor_on_another_device_joins_the_others():
     assert {(value.device, value.shape) for value in summary.values()} == {(META, (2,))}
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, faking a device that does not exist fails")
 @pytest.mark.parametrize("fields", [["count", "pow2"], EVERY_FIELD])
 def test_fake_cuda_tensors_are_never_read_and_cost_the_same_ops_for_any_depth(fields):
     """Unlike meta tensors these say `is_cuda`. Each device index keeps its fake tables apart from other tests'."""

@@ -41,6 +41,8 @@ CASES = {
     "outlier": lambda: with_values(1e12),
     "nan": lambda: with_values(math.nan),
     "inf": lambda: with_values(math.inf),
+    "large, with a nan": lambda: normal(400, 400).index_fill(1, torch.tensor([7]), math.nan).half().T,
+    "large, permuted": lambda: normal(60, 50, 50).bfloat16().permute(2, 0, 1),
     "all kinds of bad": lambda: with_values(math.inf, -math.inf, math.nan),
     "bf16": lambda: normal(9000).bfloat16(),
     "fp16 near its limit": lambda: (normal(9000) * 1e4).half(),
@@ -88,7 +90,7 @@ def test_each_stat_is_true_alone_and_together(route, case):
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")
-@pytest.mark.parametrize("names", [NAMES, ["l1", "l2", "absmax"]])
+@pytest.mark.parametrize("names", [NAMES, ["l1", "l2", "absmax"], ["min", "max", "l2"]])
 def test_a_mixed_list_keeps_a_row_per_tensor(route, names):
     tensors = [make() for make in CASES.values()]
     expected = {name: [None] + [reference.expect(name, tensor) for tensor in tensors] for name in names}
