@@ -29,6 +29,12 @@ class MonitorError(RuntimeError):
     """A monitor ended the run."""
 
 
+class RuleError(MonitorError):
+    """A rule ended the run. On an accelerator that is seen a step after the `step` at which it fired."""
+
+    step: int
+
+
 class FailedAssertion(MonitorError, AssertionError):
     """An assertion in a user's function, which ends the run whatever `on_error` says."""
 

@@ -15,10 +15,11 @@ from safetensors.torch import save
 from torch import Tensor
 
 from monitorkit.config.spec import Config
+from monitorkit.errors import RuleError
 from monitorkit.incidents.ring import RingTrack
 from monitorkit.messages import Messages, log
 from monitorkit.record_format import INCIDENT_FORMAT, INCIDENT_VERSION, INCIDENTS
-from monitorkit.report.origin import find_origin
+from monitorkit.report.origin import Origin, find_origin
 from monitorkit.rules.alarms import describe
 from monitorkit.sinks.base import Report
 from monitorkit.sources.picking import tensors_in
@@ -79,6 +80,7 @@ class Incidents:
 
     def on_exception(self, step: int, error: BaseException) -> None:
         """An interrupt is the user's or the scheduler's own doing, and no incident."""
+        step = error.step if isinstance(error, RuleError) else step
         if self.is_on and isinstance(error, Exception) and step != self._last_step:
             self._write(step, f"{type(error).__name__} at step {step}: {error}", None, is_spike=False)
 
@@ -86,8 +88,7 @@ class Incidents:
         self._last_step = step
         folder, rank = self._folder / f"step-{step:08d}", self._trainer.global_rank
         try:
-            ring = [frame for track in self.rings for frame in track.dump(step)]
-            origin = find_origin(ring, step, is_spike)
+            evidence = self._evidence(step, is_spike)
             incident = {
                 "format": INCIDENT_FORMAT,
                 "version": INCIDENT_VERSION,
@@ -96,10 +97,8 @@ class Incidents:
                 "world_size": self._trainer.world_size,
                 "cause": cause,
                 "rule": rule,
-                **self._facts(ring, step),
-                "origin": asdict(origin),
                 "monitors": {spec.name: spec.resolved() for spec in self._config.monitors},
-                "ring": ring,
+                **evidence,
             }
             folder.mkdir(parents=True, exist_ok=True)
             for kept in (batches for at, batches in self._batches if at == step):
@@ -112,9 +111,21 @@ class Incidents:
         except Exception as error:  # whatever ended the run must stay the error that the user sees
             self._messages.once(f"The incident at step {step} could not be written: {type(error).__name__}: {error}")
             return
-        finding = origin.text if self._trainer.world_size == 1 else "`monitorkit explain` compares the ranks."
+        finding = (
+            evidence["origin"]["text"] if self._trainer.world_size == 1 else "`monitorkit explain` compares the ranks."
+        )
         log.warning("Incident at step %d, in %s. %s", step, folder, finding)
         self._announce(folder, f"{cause} {finding}")
+
+    def _evidence(self, step: int, is_spike: bool) -> dict[str, Any]:
+        try:
+            ring = [frame for track in self.rings for frame in track.dump(step)]
+            facts = self._facts(ring, step)
+        except RuntimeError:  # as after a device-side assertion
+            self._batches.clear()
+            origin = Origin("The device could not be read any more, so the evidence does not tell where it began.")
+            return {"lr": None, "loss_scale": None, "origin": asdict(origin), "ring": []}
+        return facts | {"origin": asdict(find_origin(ring, step, is_spike)), "ring": ring}
 
     def _facts(self, ring: list[dict[str, Any]], step: int) -> dict[str, float | None]:
         """The rate and scale of that step if the ring has them, else those of now."""

@@ -9,7 +9,8 @@ from lightning.pytorch.loggers import WandbLogger
 from safetensors.torch import load_file
 from torch import nn
 
-from monitorkit import MonitorOrchestrator
+from monitorkit import MonitorError, MonitorOrchestrator
+from monitorkit.incidents.ring import RingTrack
 from monitorkit.report.explain import explain, verdicts
 from tests.support.faults import Scripted, assert_identical, script
 from tests.support.training import ListLogger, Spy, Task, batches, fit, with_scaler
@@ -130,6 +131,30 @@ def test_an_exception_leaves_an_incident_with_the_unfinished_step():
     text = explain(orchestrator.run_dir)
     assert "ZeroDivisionError at step 13" in text
     assert "The last thing seen was the input of net.h.1.act." in text
+
+
+@pytest.mark.parametrize("then", ["[incident,raise]", "raise"])
+def test_a_rule_that_raises_a_step_late_leaves_one_incident_with_the_batch_at_fault(transfers, then):
+    orchestrator = recorder("~monitors.incident_on_grad", f"monitors.incident_on_loss.then={then}", save_batch=True)
+    data = batches(16)
+    with pytest.raises(MonitorError, match="fired at step 13"):
+        fit(orchestrator, with_act(torch.log), data)
+    (folder,) = orchestrator.run_dir.glob("incidents/*")
+    assert [(x["step"], x["layer"]) for x in verdicts(folder)] == [(STEP, "net.h.1.act")]
+    assert torch.equal(load_file(folder / "rank0.safetensors")["0.batch"], data[STEP])
+
+
+def test_a_device_that_has_died_still_leaves_the_cause(monkeypatch):
+    def dead(*args):
+        raise RuntimeError("device-side assert triggered")
+
+    monkeypatch.setattr(RingTrack, "dump", dead)
+    orchestrator = recorder(save_batch=True)
+    with pytest.raises(RuntimeError, match="device-side"):
+        fit(orchestrator, with_act(dead), batches(16))
+    assert "RuntimeError at step 13: device-side assert triggered\nThe device could not" in explain(
+        orchestrator.run_dir
+    )
 
 
 def test_the_ring_is_bounded_and_silent_and_incidents_are_limited():

@@ -6,10 +6,8 @@ from lightning.pytorch import Callback
 from torch import nn
 
 from monitorkit import MonitorOrchestrator
-from monitorkit.devices import Download
 from monitorkit.hooks import HOOKS
 from monitorkit.kernels import backend
-from monitorkit.runtime import outbox
 from monitorkit.stats.catalog import STATS
 from tests.support.ops import OpLog
 from tests.support.training import ListLogger, Net, Spy, Task, batches, fit, loader, make_trainer, with_scaler
@@ -63,26 +61,6 @@ def test_a_tensor_is_summarised_once_however_many_monitors_watch_it(monkeypatch)
     monitors = {stat: {"source": "grad", "stats": stat} for stat in ("l2", "mean", "max")}
     fit(monitors | {"some": {"source": "grad", "stats": "kurtosis", "layers": "fc"}}, data=batches(1))
     assert len(seen) == len({id(tensor) for tensor in seen}) == 12
-
-
-@pytest.fixture
-def transfers(monkeypatch):
-    """Makes the CPU behave like an accelerator, and lists when each copy starts and is waited for."""
-    events = []
-
-    class Slow(Download):
-        deferred = True
-
-        def __init__(self, tensor):
-            super().__init__(tensor)
-            events.append("start")
-
-        def wait(self):
-            events.append("wait")
-            return super().wait()
-
-    monkeypatch.setattr(outbox, "Download", Slow)
-    return events
 
 
 def test_a_due_step_makes_one_transfer_and_the_next_step_collects_it(transfers):
