@@ -41,7 +41,7 @@ class Engine:
         self._clock = clock
         self._messages = messages
         self._device = home_of(trainer.strategy.root_device)
-        self._outbox = Outbox(partial(delivery.deliver, readers))
+        self._outbox = Outbox(partial(delivery.deliver, readers), readers.run.stopwatch.waiting)
         self._guards = Guards(plan.jobs, readers.optimizers, plan.buffers, readers.loss_scale)
         self._restored_epoch: int | None = None
         with plain_math(self._device):
@@ -77,12 +77,15 @@ class Engine:
         self.on = self._timed if readers.is_timed else self._on
 
     def _timed(self, hook: Hook, args: Sequence[Any]) -> None:
-        watch, start = self._readers.run.stopwatch, timing.clock()
+        watch = self._readers.run.stopwatch
+        start, waited = timing.clock(), watch.waited_secs
         if mark := self._marks.get(hook.name):
             mark()
         self._on(hook, args)
         if hook.in_training_batch:
-            watch.spent(timing.clock() - start, after_batch=hook.name == "on_train_batch_end")
+            watch.spent(
+                timing.clock() - start, watch.waited_secs - waited, after_batch=hook.name == "on_train_batch_end"
+            )
 
     def _on(self, hook: Hook, args: Sequence[Any]) -> None:
         name = hook.name

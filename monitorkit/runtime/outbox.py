@@ -1,12 +1,13 @@
 """Gets a step's results off the device in one copy, and hands them over once that copy has landed."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from monitorkit.devices import Download
+from monitorkit.devices import CPU, Download
 from monitorkit.plan.job import Job
 from monitorkit.runtime.reports import Result, to_reports
 from monitorkit.sinks.base import Report
@@ -19,8 +20,11 @@ class _Entry(NamedTuple):
 
 
 class Outbox:
-    def __init__(self, deliver: Callable[[list[Report]], None]) -> None:
+    def __init__(
+        self, deliver: Callable[[list[Report]], None], waiting: Callable[[], AbstractContextManager[None]]
+    ) -> None:
         self._deliver = deliver
+        self._waiting_for_device = waiting
         self._waiting: list[_Entry] = []
         self._in_flight: tuple[list[_Entry], list[int], Download] | None = None
 
@@ -38,7 +42,7 @@ class Outbox:
             tensors = [tensor for entry in entries for tensor in entry.result.device_tensors()]
             # As bytes, so that one copy serves all dtypes; the widest go first, which keeps each one aligned.
             order = sorted(range(len(tensors)), key=lambda i: -tensors[i].element_size())
-            parts = [_as_bytes(tensors[i]) for i in order] or [torch.empty(0, dtype=torch.uint8)]
+            parts = [_as_bytes(tensors[i]) for i in order] or [torch.empty(0, dtype=torch.uint8, device=CPU)]
             download = Download(torch.cat(parts))
             self._in_flight = entries, order, download
             if not download.deferred:
@@ -54,7 +58,9 @@ class Outbox:
             return
         (entries, order, download), self._in_flight = self._in_flight, None
         tensors = [tensor for entry in entries for tensor in entry.result.device_tensors()]
-        chunks = download.wait().split([tensors[i].nbytes for i in order] or 1)
+        with self._waiting_for_device():
+            landed = download.wait()
+        chunks = landed.split([tensors[i].nbytes for i in order] or 1)
         for i, chunk in zip(order, chunks, strict=False):
             tensors[i] = chunk.view(tensors[i].dtype).view(tensors[i].shape)
         on_host = iter(tensors)

@@ -2,7 +2,8 @@
 
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -27,6 +28,7 @@ class Stopwatch:
         self._open: dict[str, Mark] = {}
         self._epoch_start = self._pause_start = self._batch_start = clock()
         self._own_secs = self._batch_secs = 0.0
+        self.waited_secs = 0.0
 
     @property
     def uses_events(self) -> bool:
@@ -76,24 +78,31 @@ class Stopwatch:
     def seconds(self, span: str) -> Callable[[], float]:
         """The current step's total. Calling it waits for the device to get there, so that is left for a step later."""
         spans = list(self._spans[span])
-        return lambda: sum(_between(start, end) for start, end in spans)
+        return lambda: sum(self._between(start, end) for start, end in spans)
 
-    def spent(self, seconds: float, after_batch: bool = False) -> None:
-        """Notes host time that went to monitorkit."""
-        self._own_secs += seconds
+    def _between(self, start: Mark, end: Mark) -> float:
+        if isinstance(start, float | int) or isinstance(end, float | int):
+            return end - start  # type: ignore[operator]
+        with self.waiting():
+            end.synchronize()
+        return start.elapsed_time(end) / 1000
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """A host that is more than a step ahead waits here for the model's work, which is no cost of monitorkit's."""
+        start = clock()
+        yield
+        self.waited_secs += clock() - start
+
+    def spent(self, seconds: float, waited: float = 0.0, after_batch: bool = False) -> None:
+        """Notes host time that passed within monitorkit."""
+        self._own_secs += seconds - waited
         self._batch_secs += seconds * after_batch
 
     def take_share(self) -> float | None:
         """monitorkit's part of the host time of all batches since the last call, due and idle ones alike."""
         own, whole, self._own_secs, self._batch_secs = self._own_secs, self._batch_secs, 0.0, 0.0
         return min(own / whole, 1.0) if whole else None
-
-
-def _between(start: Mark, end: Mark) -> float:
-    if isinstance(start, float | int) or isinstance(end, float | int):
-        return end - start  # type: ignore[operator]
-    end.synchronize()
-    return start.elapsed_time(end) / 1000
 
 
 def peak_memory(device: torch.device) -> int | None:

@@ -6,6 +6,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, IterableDataset
 
 from monitorkit import MonitorOrchestrator
+from monitorkit.devices import Download
+from monitorkit.runtime import outbox
 from monitorkit.sources import timing
 from tests.support.faults import shipped
 from tests.support.training import Spy, Task, batches, fit, loader, make_trainer, series
@@ -99,3 +101,12 @@ def test_peak_memory_covers_what_was_allocated():
     hog = Spy("on_train_start", lambda task: torch.ones(2**27, dtype=torch.uint8).numel())
     orchestrator = MonitorOrchestrator.from_preset("base", "+monitors=[memory]")
     assert 2**27 < fit(orchestrator, data=batches(1), callbacks=[hog])["memory/peak_memory/total"][0] < 2**36
+
+
+def test_waiting_for_an_earlier_step_on_the_device_is_not_monitorkits_share(clock, transfers, monkeypatch):
+    monkeypatch.setattr(outbox.Download, "wait", lambda self: clock.wait(50) or Download.wait(self))
+    monitors = {
+        "time": {"source": "run", "stats": "monitor_share", "every": 1},
+        "slow": {"source": "param", "stats": lambda tensor: clock.wait(2), "layers": r"stem\.bias", "every": 1},
+    }
+    assert fit(monitors, slow_task(clock), batches(4))["time/monitor_share/total"][3] == 2 / (2 + 2 + 50)
