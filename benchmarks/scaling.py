@@ -1,5 +1,6 @@
 """The host's share of the work, on tensors too small to matter, and how it grows with their number."""
 
+import gc
 import statistics
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -31,7 +32,9 @@ def run(backend: str) -> Iterator[Result]:
     stepping, compiling = {}, {}
     for size, steps in STEPS.items():
         module = Tensors([BLOCK] * (size // len(BLOCK)))
+        gc.freeze()  # or a full collection, whose cost is that of the imported libraries, would pass for the plan's
         compiling[size] = [host_time(partial(checked_plan, config, module, Readers(), STAGES)) for _ in range(5)]
+        gc.unfreeze()
         ours = monitoring(MONITORS, backend, max_keys=MAX_KEYS)
         stepping[size] = race(module, {"ours": ours}, steps, clock=host_time)["ours"]
     yield from growth("host time of a due step", stepping, smallest_at_most=1)

@@ -34,8 +34,7 @@ class Sketched:
 
     def __init__(self, summary: Summary) -> None:
         sketch = summary["sketch"]
-        self._counts = torch.cat([sketch[:, _SIGN : _SIGN + _FINITE].flip(1), sketch[:, :_FINITE]], dim=1)
-        self._running = self._counts.cumsum(1)
+        self._running = torch.cat([sketch[:, _SIGN : _SIGN + _FINITE].flip(1), sketch[:, :_FINITE]], dim=1).cumsum_(1)
         self._edges = _edges(sketch.device)
         self._low, self._high = summary["finite_min"], summary["finite_max"]
         self.count = self._running[:, -1]
@@ -66,8 +65,9 @@ class Sketched:
         # Values are taken to be spread evenly over a bucket.
         beyond = torch.where(inner <= start, 1.0, ((end - inner) / (end - start)).nan_to_num(0.0).clamp(0, 1))
         beyond = torch.where(inner > end, 0.0, beyond)
-        below = (self._running.gather(1, bucket) - beyond * self._counts.gather(1, bucket)).round()
-        return _histogram(edges, below, self.count)
+        through = self._running.gather(1, bucket)
+        before = self._running.gather(1, (bucket - 1).clamp(min=0)) * (bucket > 0)
+        return _histogram(edges, (through - beyond * (through - before)).round(), self.count)
 
 
 class Sorted:
