@@ -28,7 +28,7 @@ def widened(tensor: Tensor) -> Tensor:
 def upload(values: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.float64) -> Tensor:
     """A tensor of host values. `torch.tensor(values, device=...)` would synchronise the stream."""
     pinned = device.type == "cuda" and torch.cuda.is_available()
-    return move(torch.tensor(values, dtype=dtype, pin_memory=pinned), device)
+    return move(torch.tensor(values, dtype=dtype, device=CPU, pin_memory=pinned), device)
 
 
 class Download:
@@ -37,7 +37,8 @@ class Download:
     def __init__(self, tensor: Tensor) -> None:
         self._done: torch.cuda.Event | None = None
         if tensor.is_cuda:
-            self._host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)
+            self._host = torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU, pin_memory=True)
+            self._host.copy_(tensor, non_blocking=True)
             self._done = torch.cuda.Event()
             self._done.record(torch.cuda.current_stream(tensor.device))
         else:

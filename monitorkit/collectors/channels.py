@@ -44,6 +44,7 @@ class Channels(Collector):
             tensor, unpadded, channels = part.locate(tensor, dim % len(shape))
             rows = self.backend.summarize_channels(tensor, dim, fields, unpadded if keep is None else keep)
             whole = empty(fields, (width,), tensor.device)
+            channels = move(channels, tensor.device)  # FSDP2 may keep its shards on the CPU
             summary = {field: whole[field].index_copy(0, channels, rows[field]) for field in fields}
         for read, group in memberships:
             own = {field: move(summary[field], self.device) for field in read.fields}

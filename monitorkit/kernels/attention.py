@@ -49,7 +49,8 @@ def per_query(call: Attention, entropy: bool) -> tuple[dict[str, Tensor], Tensor
         # Under a causal mask no query of the block looks past its last row.
         reach = min(keys, rows.stop) if call.is_causal else keys
         block_keys = key[samples, :, :reach].index_select(1, key_head[some_heads]).to(dtype)
-        scores = (query[block].to(dtype) * scale) @ block_keys.mT
+        # Scaled afterwards, so that half-precision operands pass through TF32 unrounded.
+        scores = (query[block].to(dtype) @ block_keys.mT).mul_(scale)
         hidden = torch.zeros(scores.shape[2:], dtype=torch.bool, device=scores.device)
         if call.is_causal:
             hidden = (~hidden).triu_(rows.start + 1)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from monitorkit import compat
-from monitorkit.devices import home_of, plain_math
+from monitorkit.devices import home_of, move, plain_math
 from monitorkit.kernels.attention import Attention, per_query
 from monitorkit.plan.job import Job, Probe
 from monitorkit.plan.layers import Layer
@@ -104,7 +104,7 @@ class Activations(Reader):
                     for stat, recipient, mask in recipients:
                         keep = sees
                         if mask is not None and mask.shape == sees.shape[:2]:  # a nested tensor has no padding left
-                            keep = sees & (mask[..., None] != 0)
+                            keep = sees & (move(mask, sees.device)[..., None] != 0)
                         recipient.offer(layer, values[stat], None, keep)
         except Exception as error:
             for _, recipient, _ in recipients:

@@ -19,6 +19,10 @@ from monitorkit.sources.picking import Path, pick, pick_argument, replaced
 
 _TAPS: "WeakValueDictionary[int, Tap]" = WeakValueDictionary()
 _IDS = itertools.count()
+# A replayed CUDA graph would not call the listener. A torch without this tag builds none around a CPU token.
+_NO_CUDA_GRAPH: dict[str, Any] = (
+    {"tags": [torch.Tag.cudagraph_unsafe]} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
+)
 
 
 class Tap:
@@ -118,13 +122,13 @@ def _deliver(tensor: Tensor, token: Tensor) -> None:
 
 
 # Declared as changing its token, or the compiler would drop an op that returns nothing.
-@torch.library.custom_op("monitorkit::listen", mutates_args=["token"])
+@torch.library.custom_op("monitorkit::listen", mutates_args=["token"], **_NO_CUDA_GRAPH)
 def _listen(tensor: Tensor, token: Tensor) -> None:
     _deliver(tensor, token)
 
 
 # A backward graph may not change its inputs, so this one stays alive by lying on the gradient's path.
-@torch.library.custom_op("monitorkit::pass_on", mutates_args=[])
+@torch.library.custom_op("monitorkit::pass_on", mutates_args=[], **_NO_CUDA_GRAPH)
 def _pass_on(tensor: Tensor, token: Tensor) -> Tensor:
     _deliver(tensor, token)
     return tensor.clone()

@@ -20,8 +20,9 @@ def digest(vectors: Sequence[Reading], dead: Sequence[Reading], device: torch.de
     channel = torch.cat([torch.arange(len(vector.value), device=device) for vector in vectors])
     count = known.sum()
 
-    # NaN sorts as the largest magnitude, and channels with no value come last.
-    magnitude, order = value.abs().where(known, -math.inf).sort(descending=True, stable=True)
+    # NaN sorts as the largest magnitude, on CUDA only if its sign bit is clear. Channels with no value come last.
+    keys = value.abs().where(~value.isnan(), math.nan).where(known, -math.inf)
+    magnitude, order = keys.sort(descending=True, stable=True)
     places = torch.arange(TOP_CHANNELS, device=device)
     top = order[places.clamp(max=len(order) - 1)]
     median = magnitude.gather(0, (count // 2).clamp(max=len(order) - 1)[None])

@@ -23,8 +23,8 @@ class History:
 
     def push(self, reading: Reading) -> None:
         enters = reading.known & reading.value.isfinite()
-        slot = (self.pushed % self.window)[:, None]
-        self.ring = torch.where(enters[:, None], self.ring.scatter(1, slot, reading.value[:, None]), self.ring)
+        is_slot = torch.arange(self.window, device=enters.device) == (self.pushed % self.window)[:, None]
+        self.ring = torch.where(enters[:, None] & is_slot, reading.value[:, None], self.ring)
         self.pushed = self.pushed + enters
         self.ema, self.ema_weight = self._ema_with(reading)
 

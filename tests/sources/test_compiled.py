@@ -74,3 +74,9 @@ def test_inductor_gives_true_values_and_the_same_random_numbers():
     torch.testing.assert_close(weights, plain_weights, rtol=1e-4, atol=1e-6)
     assert record["output/count/net.1.h.1.fc"] == {0: 48, 2: 48}
     assert len(set(record["output_grad/rms/net.1.h.1.fc"].values())) == 3
+
+
+@pytest.mark.skipif(not hasattr(torch.Tag, "cudagraph_unsafe"), reason="this torch does not partition CUDA graphs")
+def test_the_taps_stay_out_of_cuda_graphs():
+    for op in (torch.ops.monitorkit.listen, torch.ops.monitorkit.pass_on):
+        assert torch.Tag.cudagraph_unsafe in op.default.tags
