@@ -22,7 +22,7 @@ def describe(report: Report, firing: Firing) -> str:
     else:
         side = "above" if firing.value > firing.threshold else "below"
         finding = f"{rule.stat} is {firing.value:.4g}, {side} {firing.threshold:g}"
-    blamed = "most of all" if firing.threshold is not None else "first in"
+    blamed = "most of all" if firing.threshold is not None else "including"
     where = firing.group + (f" ({blamed} {firing.layer})" if firing.layer else "")
     where += f" on rank {firing.rank}" if firing.rank is not None else ""
     outcome = " The step was skipped." if firing.skipped else " The gradients were clipped." * ("clip" in rule.then)

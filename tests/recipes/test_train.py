@@ -127,8 +127,9 @@ def test_each_job_of_a_multirun_has_its_own_wandb_run_and_text(tmp_path):
 
 
 def test_every_experiment_runs_with_every_other_logger(tmp_path):
-    # The default choice of each group runs in the tests above, as do the other trainers.
-    assert [choices(group) for group in ("model", "data", "trainer")] == [["gpt"], ["text"], ["ddp", "default", "fsdp"]]
+    # The default choice of each group runs in the tests above, as do the other trainers. An experiment has `corrupt`.
+    covered = {"model": ["gpt"], "data": ["corrupt", "text"], "trainer": ["ddp", "default", "fsdp"]}
+    assert {group: choices(group) for group in covered} == covered
     loggers = ",".join(name for name in choices("logger") if name != "wandb")
     sweep = [
         "--multirun",

@@ -3,17 +3,12 @@
 # Guards against NaN batches and spikes. To compare, add `callbacks.monitorkit=null`, with or without `data.corrupt=0`.
 defaults:
   - override /monitors: [skip_nonfinite, skip_spikes]
+  - override /data: corrupt
 
 monitors:
   skip_spikes:
     when:
       after: ${model.warmup_steps}  # the shipped 2000 is meant for long runs
-
-data:
-  _target_: data.CorruptText
-  corrupt: 0.03
-  spike: 1e6
-  clean_steps: 30
 
 trainer:
   gradient_clip_val: null  # a fixed clip would blunt the spikes, though not the NaNs

@@ -1,0 +1,118 @@
+"""The README and the docs, used as a reader uses them: each page's commands in order, in a folder of their own."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+from omegaconf import OmegaConf
+
+from monitorkit import MonitorOrchestrator
+from recipes.gpt import GPT
+from tests.support.processes import REPO, loopback, run
+
+PAGES = {
+    str(path.relative_to(REPO)): path.read_text() for path in [REPO / "README.md", *sorted(REPO.glob("docs/*.md"))]
+}
+TINY = ["model.width=16", "model.depth=3", "data.context=8", "trainer.accelerator=cpu"]
+# What is added to each recipe's command, to keep it short.
+SHORTER = {
+    "recipes/train.py": [*TINY, "trainer.max_steps=50"],
+    "recipes/instability.py": [*TINY, "model.qk_layernorm=true", "trainer.max_steps=2"],
+    "recipes/outlier_channels.py": ["--cfg", "job"],  # it downloads a model; its own test gives it a local one
+}
+# What a page's commands must print between them.
+PRINTS = {
+    "README.md": ["Report:", "skip_spikes is armed after", "activation_quantiles/p50"],
+    "docs/distributed.md": ["with 2 processes"],
+    "docs/incidents.md": ["At step 46 the loss went non-finite"],
+    "docs/report.md": ["Report:"],
+    "docs/stability.md": ["attention_logits/max_logit", "sweep.png"],
+}
+
+
+def blocks(text, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+def spans(text):
+    return re.findall(r"`([^`\n]+)`", re.sub(r"^```.*?^```", "", text, flags=re.MULTILINE | re.DOTALL))
+
+
+def commands(text):
+    """The lines of its shell blocks, then the commands in its prose that have no placeholder."""
+    inline = [x for x in spans(text) if re.match(r"(python|make|pytest|monitorkit list)\b", x) and " " in x]
+    lines = [line for block in blocks(text, "bash") for line in block.splitlines()]
+    return [shlex.split(line, comments=True) for line in dict.fromkeys(lines + inline)]
+
+
+def execute(words):
+    env = loopback() | {"COLUMNS": "200"}
+    while "=" in words[0]:
+        name, _, value = words.pop(0).partition("=")
+        env[name] = value
+    program, *args = words
+    match Path(program).name, args:
+        case "make", [target]:
+            # The other targets are this suite, its set-up and the benchmarks.
+            recipe = run("make", "--dry-run", "--silent", "--old-file=install", target, cwd=REPO)
+            return "".join(execute(shlex.split(line)) for line in recipe.splitlines()) if target == "demo" else ""
+        case "pytest", [path]:
+            assert (REPO / path).exists()
+            return ""
+        case "python", ["-m", module, *args]:
+            return run(sys.executable, "-m", module, *args, "--help", cwd=REPO)
+        case "python", ["train.py", *args]:
+            return execute(["python", "recipes/train.py", "--config-dir=.", "--config-name=readers", *args])
+        case "python", [script, *args]:
+            return run(sys.executable, REPO / script, *args, *SHORTER[script], env=env)
+        case "monitorkit", _:
+            return run(Path(sys.executable).with_name("monitorkit"), *args)
+    pytest.fail(f"no test knows how to run: {shlex.join(words)}")
+
+
+@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if commands(text)])
+def test_commands_run(page):
+    # The reader's own `train.py` is the recipe without its preset.
+    config = OmegaConf.load(REPO / "recipes/conf/train.yaml")
+    config.defaults.remove({"monitorkit": "health"})
+    OmegaConf.save(config, "readers.yaml")
+
+    output = "".join(execute(words) for words in commands(PAGES[page]))
+    assert [text for text in PRINTS.get(page, []) if text not in output] == []
+    assert "Traceback" not in output
+
+
+@pytest.fixture(scope="module")
+def model():
+    return GPT(context=8, width=16, depth=2, heads=2, lr=0, weight_decay=0, warmup_steps=0)
+
+
+def test_the_monitors_and_presets_that_the_prose_picks_exist_and_fit_a_model(model):
+    picks = {x for text in PAGES.values() for x in spans(text) if re.fullmatch(r"\+monitor(s|kit)=[\w,\[\]]+", x)}
+    picks -= {"+monitorkit=[a,b]", "+monitors=[head_grads]"}  # a placeholder, and the reader's own file
+    assert len(picks) > 15
+    for pick in picks:
+        group, _, names = pick.partition("=")
+        arguments = ("base", pick) if group == "+monitors" else (names,)
+        assert MonitorOrchestrator.from_preset(*arguments).describe(model)
+
+
+def test_the_monitors_that_pages_spell_out_are_valid(model, monkeypatch):
+    monkeypatch.syspath_prepend(REPO / "recipes")
+    written = [OmegaConf.create(block) for text in PAGES.values() for block in blocks(text, "yaml")]
+    monitors = [{key: x[key] for key in x if key != "defaults"} for x in written if "source" in x]
+    assert len(monitors) > 4
+    for monitor in monitors:
+        assert MonitorOrchestrator({"written": monitor}).describe(model)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        target = (REPO / page).parent / file if file else REPO / page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
