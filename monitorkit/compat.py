@@ -159,6 +159,11 @@ def device_mesh(strategy: object) -> Any:
     return getattr(strategy, "_device_mesh", None)
 
 
+def shards(placement: Any, tensor: Tensor, count: int) -> list[Tensor]:
+    """How a DTensor's placement splits a tensor over one axis of its mesh."""
+    return placement._split_tensor(tensor, count, with_padding=False)[0]
+
+
 def is_spawned(trainer: Trainer) -> bool:
     """Whether the strategy starts its ranks with `multiprocessing`, as `ddp_spawn` and `ddp_notebook` do."""
     return any(cls.__name__ == "_MultiProcessingLauncher" for cls in type(trainer.strategy.launcher).__mro__)

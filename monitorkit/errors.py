@@ -26,13 +26,13 @@ class ConfigError(ValueError):
 
 
 class MonitorError(RuntimeError):
-    """A monitor ended the run."""
+    """A monitor ended the run.
 
+    Attributes:
+        step: If it was a rule, the step at which that fired. On an accelerator the error comes a step later.
+    """
 
-class RuleError(MonitorError):
-    """A rule ended the run. On an accelerator that is seen a step after the `step` at which it fired."""
-
-    step: int
+    step: int | None = None
 
 
 class FailedAssertion(MonitorError, AssertionError):

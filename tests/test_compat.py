@@ -2,6 +2,7 @@
 
 import torch
 from lightning.pytorch.loggers import WandbLogger
+from torch.distributed.tensor import Shard
 from torchmetrics import MeanMetric
 
 from monitorkit import compat
@@ -122,3 +123,7 @@ def test_registered():
 def test_is_spawned():
     spawned = [compat.is_spawned(make_trainer(strategy=name, devices=2)) for name in ("ddp_spawn", "ddp")]
     assert spawned == [True, False]
+
+
+def test_a_placement_splits_a_tensor_into_its_shards():
+    assert [x.tolist() for x in compat.shards(Shard(0), torch.arange(5), 4)] == [[0, 1], [2, 3], [4], []]

@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 
 from monitorkit import MonitorOrchestrator
 from recipes.gpt import GPT
-from tests.support.processes import REPO, loopback, run
+from tests.support.processes import FSDP2_RUNS_ON_CPU, REPO, loopback, run
 
 PAGES = {
     str(path.relative_to(REPO)): path.read_text() for path in [REPO / "README.md", *sorted(REPO.glob("docs/*.md"))]
@@ -74,6 +74,8 @@ def execute(words):
 
 @pytest.mark.parametrize("page", [page for page, text in PAGES.items() if commands(text)])
 def test_commands_run(page):
+    if "trainer=fsdp" in PAGES[page] and not FSDP2_RUNS_ON_CPU:
+        pytest.skip("this torch runs FSDP2 on GPUs only")
     # The reader's own `train.py` is the recipe without its preset.
     config = OmegaConf.load(REPO / "recipes/conf/train.yaml")
     config.defaults.remove({"monitorkit": "health"})

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from monitorkit import compat
+
 
 class Located(NamedTuple):
     """
@@ -39,12 +41,12 @@ class MeshPart:
 @lru_cache(maxsize=256)
 def _local_indices(part: MeshPart, dim: int) -> Tensor:
     """Shards the indices as the tensor was sharded, which holds for uneven and strided shards too. Nothing is sent."""
-    from torch.distributed.tensor import Replicate, distribute_tensor  # too slow an import for a single-device run
-
     line = [size if axis == dim else 1 for axis, size in enumerate(part.shape)]
     indices = torch.arange(part.shape[dim], device=part.mesh.device_type).view(line)
-    placements = [p if getattr(p, "dim", None) == dim else Replicate() for p in part.placements]
-    return distribute_tensor(indices, part.mesh, placements, src_data_rank=None).to_local().flatten()
+    for axis, (placement, position) in enumerate(zip(part.placements, part.mesh.get_coordinate(), strict=True)):
+        if getattr(placement, "dim", None) == dim:
+            indices = compat.shards(placement, indices, part.mesh.size(axis))[position]
+    return indices.flatten()
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from monitorkit.config.spec import Config
-from monitorkit.errors import RuleError
+from monitorkit.errors import MonitorError
 from monitorkit.incidents.ring import RingTrack
 from monitorkit.messages import Messages, log
 from monitorkit.record_format import INCIDENT_FORMAT, INCIDENT_VERSION, INCIDENTS
@@ -80,7 +80,8 @@ class Incidents:
 
     def on_exception(self, step: int, error: BaseException) -> None:
         """An interrupt is the user's or the scheduler's own doing, and no incident."""
-        step = error.step if isinstance(error, RuleError) else step
+        if isinstance(error, MonitorError) and error.step is not None:
+            step = error.step
         if self.is_on and isinstance(error, Exception) and step != self._last_step:
             self._write(step, f"{type(error).__name__} at step {step}: {error}", None, is_spike=False)
 

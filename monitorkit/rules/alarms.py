@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from lightning.pytorch import Trainer
 
-from monitorkit.errors import RuleError, plural
+from monitorkit.errors import MonitorError, plural
 from monitorkit.messages import log
 from monitorkit.sinks.base import Firing, Report
 
@@ -81,8 +81,8 @@ class Alarms:
             elif "stop" in rule.then:
                 self._stop(text)
         if errors and not self._trainer.interrupted:
-            error = RuleError("\n".join(errors))
-            error.step = min(report.step for report in reports if report.firing)
+            error = MonitorError("\n".join(errors))
+            error.step = max(report.step for report in reports if report.firing)
             raise error
 
     def _stop(self, reason: str) -> None:

@@ -8,6 +8,7 @@ import pytest
 
 from monitorkit.report.load import find_record, read_lines
 from tests.distributed.cases import CASES
+from tests.support.processes import FSDP2_RUNS_ON_CPU
 from tests.support.training import series
 
 
@@ -20,6 +21,8 @@ class Outcome:
     def read(cls, folder, ranks):
         outcomes = [pickle.loads((folder / f"outcome{rank}.pickle").read_bytes()) for rank in range(ranks)]
         for rank, (_, failure) in enumerate(outcomes):
+            if failure and "_fully_shard" in failure and not FSDP2_RUNS_ON_CPU:
+                pytest.skip("this torch runs FSDP2 on GPUs only")
             assert failure is None, f"{folder.name} failed on rank {rank}:\n{failure}"
         return cls(folder, [value for value, _ in outcomes])
 

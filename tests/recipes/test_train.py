@@ -15,7 +15,7 @@ import monitorkit
 from recipes.data import ByteText
 from recipes.gpt import GPT
 from recipes.train import wandb_mode
-from tests.support.processes import REPO, loopback, run_python
+from tests.support.processes import FSDP2_RUNS_ON_CPU, REPO, loopback, run_python
 from tests.support.wandb_file import read_run, read_runs
 
 TRAIN = REPO / "recipes" / "train.py"
@@ -99,6 +99,8 @@ def test_wandb_gets_true_values_at_the_right_steps(tmp_path):
 
 @pytest.mark.parametrize("trainer", ["ddp", "fsdp"])
 def test_two_processes_log_the_values_of_one_into_one_wandb_run(tmp_path, trainer):
+    if trainer == "fsdp" and not FSDP2_RUNS_ON_CPU:
+        pytest.skip("this torch runs FSDP2 on GPUs only")
     steps = ["trainer.max_steps=4", "trainer.val_check_interval=2", "trainer.limit_val_batches=1", "monitorkit.every=1"]
     run_python(TRAIN, f"trainer={trainer}", *TINY, *steps, env=loopback())
 

@@ -61,7 +61,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(resuming from a checkpoint|Be
 @pytest.mark.parametrize("step", [3, 8, 12, 13, 15, 17])
 def test_a_resume_is_seamless(whole, tmp_path, step):
     folder, uninterrupted, weights = whole
-    resumed, resumed_weights = run(MONITORS, tmp_path, ckpt_path=folder / f"step={step}.ckpt", weights_only=True)
+    checkpoint = folder / f"step={step}.ckpt"
+    assert torch.load(checkpoint, weights_only=True)["callbacks"]["MonitorOrchestrator"]["version"] == 1
+    resumed, resumed_weights = run(MONITORS, tmp_path, ckpt_path=checkpoint)
     expected = {key: pytest.approx(values, nan_ok=True) for key, values in series(uninterrupted.run_dir).items()}
     for key, values in series(resumed.run_dir).items():
         # Resuming from an epoch's last batch, Lightning leaves out that epoch's validation.

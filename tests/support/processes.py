@@ -9,7 +9,10 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+import torch
+
 REPO = Path(__file__).resolve().parents[2]
+FSDP2_RUNS_ON_CPU = hasattr(torch.cpu.Stream, "record_event")  # not in torch 2.6
 
 
 def loopback() -> dict[str, str]:
