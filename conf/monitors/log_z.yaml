@@ -8,7 +8,7 @@ when:
   stat: mean
   above: 30
   below: -10
-  hint: "The output logits are drifting. Add a z-loss of 1e-4 (log Z)^2 or weight decay, or lower the rate."
+  hint: "That is log Z: the output logits drift. Add a z-loss of 1e-4 (log Z)^2 or weight decay, or lower the rate."
 then: [warn]
 mask: null
 group_by: [module]

@@ -6,26 +6,40 @@ from pathlib import Path
 from typing import Any
 
 from monitorkit.record_format import INCIDENT_FORMAT, INCIDENT_VERSION, INCIDENTS
-from monitorkit.report.load import find_record
+from monitorkit.report.load import find_record, lineage
 
 
 def verdicts(dir: str | os.PathLike[str]) -> list[dict[str, Any]]:
-    """One for each incident of the latest launch under `dir`, or for the incident that `dir` is."""
+    """One for each incident of the latest launch under `dir` and of those it resumed, or for the one that `dir` is."""
     path = Path(dir)
-    is_one = any(path.glob("rank*.json"))
-    folders = [path] if is_one else sorted((find_record(path).parent / INCIDENTS).glob("step-*"))
-    return [
-        _verdict(folder, ranks) for folder in folders if (ranks := [*map(_read, sorted(folder.glob("rank*.json")))])
-    ]
+    return _verdicts([path]) if any(path.glob("rank*.json")) else verdicts_along(lineage(find_record(path)))
+
+
+def verdicts_along(chain: list[tuple[Path, float]]) -> list[dict[str, Any]]:
+    """Also those of steps that a resume went back on, since they are often why it did."""
+    found = []
+    for record, end in chain:
+        for verdict in _verdicts(sorted((record.parent / INCIDENTS).glob("step-*"))):
+            if verdict["step"] >= end:
+                verdict["text"] += f"\nThe run was then resumed from step {end}."
+            found.append(verdict)
+    return found
 
 
 def explain(dir: str | os.PathLike[str], as_json: bool = False) -> str:
     found = verdicts(dir)
     if as_json:
         return json.dumps(found, indent=2)
-    if not found:
-        return "This run has no incident. They are written under +monitorkit=flight_recorder, or by `then: incident`."
-    return "\n\n".join(f"{verdict['text']}\n{verdict['folder']}" for verdict in found)
+    if found:
+        return "\n\n".join(f"{verdict['text']}\n{verdict['folder']}" for verdict in found)
+    if others := sorted(find_record(Path(dir)).absolute().parents[1].glob(f"*/{INCIDENTS}")):
+        return f"This launch has no incident. The latest that has one is {others[-1].parent}"
+    return "This run has no incident. They are written under the preset flight_recorder, or by `then: incident`."
+
+
+def _verdicts(folders: list[Path]) -> list[dict[str, Any]]:
+    files = {folder: sorted(folder.glob("rank*.json")) for folder in folders}
+    return [_verdict(folder, [*map(_read, ranks)]) for folder, ranks in files.items() if ranks]
 
 
 def _read(file: Path) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from monitorkit.report.explain import verdicts
+from monitorkit.report.explain import verdicts_along
 from monitorkit.report.load import Layout, Line, Values, find_record, lineage
 from monitorkit.report.progress import tracked_entries
 from monitorkit.report.series import Block, Series, join
@@ -50,12 +50,12 @@ def read_run(dir: Path) -> Run:
             rule.steps.append(entry.step)
             rule.skipped += bool(entry.line.get("skipped"))
     resumes = [int(end) for _, end in chain[:-1]]
-    return Run(str(dir), record.parent.name, _series(blocks), firings, resumes, _verdicts(record))
+    return Run(str(dir), record.parent.name, _series(blocks), firings, resumes, _verdicts(chain))
 
 
-def _verdicts(record: Path) -> list[dict[str, Any]]:
+def _verdicts(chain: list[tuple[Path, float]]) -> list[dict[str, Any]]:
     try:
-        return verdicts(record)
+        return verdicts_along(chain)
     except (OSError, ValueError) as error:
         warnings.warn(f"The report leaves out the incidents. {error}", stacklevel=2)
         return []

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from monitorkit import MonitorError, MonitorOrchestrator
+from monitorkit.cli import main
 from monitorkit.incidents.ring import RingTrack
 from monitorkit.report.explain import explain, verdicts
 from tests.support.faults import Scripted, assert_identical, script
@@ -155,6 +156,24 @@ def test_a_device_that_has_died_still_leaves_the_cause(monkeypatch):
     assert "RuntimeError at step 13: device-side assert triggered\nThe device could not" in explain(
         orchestrator.run_dir
     )
+
+
+@pytest.mark.filterwarnings("ignore:.*resuming from a checkpoint")
+def test_the_command_finds_the_incident_that_a_resume_went_back_on_and_points_to_that_of_another_launch(capsys):
+    def printed(*options):
+        capsys.readouterr()
+        main(["explain", ".", *options])
+        return capsys.readouterr().out
+
+    crashed = recorder()
+    saver = Spy("on_train_epoch_end", lambda task: task.trainer.save_checkpoint(f"{task.global_step}.ckpt"))
+    fit(crashed, with_act(torch.log), batches(8), max_epochs=2, callbacks=[saver])
+    fit(recorder(), data=batches(8), max_epochs=2, ckpt_path="8.ckpt")
+    assert [(x["step"], x["layer"]) for x in json.loads(printed("--json"))] == [(STEP, "net.h.1.act")]
+    assert "The run was then resumed from step 8." in printed()
+
+    fit(recorder())
+    assert printed() == f"This launch has no incident. The latest that has one is {crashed.run_dir}\n"
 
 
 def test_the_ring_is_bounded_and_silent_and_incidents_are_limited():

@@ -65,7 +65,7 @@ def test_findings_summarise_rules_and_name_the_first_nonfinite_layer():
 
 
 def test_an_incident_comes_first_and_is_marked_on_the_time_axis(monkeypatch):
-    monkeypatch.setattr("monitorkit.report.run.verdicts", lambda _: [{"step": 7, "text": "It began in <head>."}])
+    monkeypatch.setattr("monitorkit.report.run.verdicts_along", lambda _: [{"step": 7, "text": "It began in <head>."}])
     write("run", firing(3))
     page = report("run")
     assert page.text.index("It began in <head>.") < page.text.index("guard fired once")
