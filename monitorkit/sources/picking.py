@@ -1,4 +1,4 @@
-"""Finding the tensor that `select` or `mask` names. Compiled models trace this code, so it stays plain."""
+"""Finding the tensor that `select` or `mask` names. Compiled models trace this code, so it stays plain: no `A | B`."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -16,7 +16,7 @@ def parse_path(text: str | None) -> Path | None:
 def _entries(value: Any) -> list[Any]:
     if isinstance(value, Mapping):
         return list(value.values())
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         return list(value)
     if dataclasses.is_dataclass(value):
         return [getattr(value, field.name) for field in dataclasses.fields(value)]
@@ -76,7 +76,7 @@ def replaced(value: Any, old: Tensor, new: Tensor) -> Any:
     if isinstance(value, tuple):
         items = [replaced(item, old, new) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-    if isinstance(value, list | dict):
+    if isinstance(value, (list, dict)):
         for key in list(value.keys()) if isinstance(value, dict) else range(len(value)):
             value[key] = replaced(value[key], old, new)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):

@@ -6,6 +6,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
+from monitorkit import MonitorOrchestrator
 from tests.support.training import Block, Net, Task, batches, fit
 
 MONITORS = {
@@ -49,6 +50,15 @@ def test_a_whole_model_that_ran_before_the_monitors_came(net):
     task.net(batches(1)[0])
     assert_like_eager(task, net)
     assert counter.frame_count == 1 + 2
+
+
+def test_the_flight_recorder_keeps_a_transformer_in_one_graph():
+    """Its attention returns a tuple that holds more than the tensor."""
+    task = make_task(lambda: nn.TransformerEncoderLayer(4, 2, 8, batch_first=True))
+    counter = CompileCounterWithBackend("aot_eager")
+    task.net = torch.compile(task.net, backend=counter, fullgraph=True)
+    fit(MonitorOrchestrator.from_preset("flight_recorder", on_error="raise"), task, batches(3, (2, 3, 4)))
+    assert counter.frame_count == 1
 
 
 def test_blocks_share_their_graphs():
