@@ -26,7 +26,9 @@ def describe(report: Report, firing: Firing) -> str:
     where = firing.group + (f" ({blamed} {firing.layer})" if firing.layer else "")
     where += f" on rank {firing.rank}" if firing.rank is not None else ""
     outcome = " The step was skipped." if firing.skipped else " The gradients were clipped." * ("clip" in rule.then)
-    hint = f" {rule.hint}" if rule.hint else ""
+    # A hint about a threshold would misdiagnose a NaN.
+    is_apt = firing.threshold is not None or (rule.above is None and rule.below is None)
+    hint = f" {rule.hint}" if rule.hint and is_apt else ""
     return f"{report.job.label} fired at step {report.step} in {where}: {finding}.{outcome}{hint}"
 
 
@@ -62,9 +64,9 @@ class Alarms:
             if rule is None or firing is None:
                 continue
             text = describe(report, firing)
-            if {"warn", "alert"} & {*rule.then} and (
-                admitted := self._limit.admit(label, text, firing.threshold is None)
-            ):
+            # Stopping says it too.
+            tells = {"warn", "alert"} & {*rule.then} and "stop" not in rule.then
+            if tells and (admitted := self._limit.admit(label, text, firing.threshold is None)):
                 log.warning("%s", admitted)
             if firing.level_changed:
                 log.warning(

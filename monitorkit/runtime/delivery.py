@@ -22,6 +22,7 @@ from monitorkit.sinks.tensors import TensorFiles
 from monitorkit.sinks.wandb import WandbSink
 from monitorkit.sources.base import Reader
 from monitorkit.sources.readers import Readers
+from monitorkit.stats.catalog import DistributionStat
 
 
 class Delivery:
@@ -99,6 +100,10 @@ class Delivery:
             return
         if any(len(stat.terms) > 1 or str(stat) in ("std", "kurtosis") for stat in job.spec.stats):
             reason += "; or the stat divides by zero"
+        if any(isinstance(stat.stat, DistributionStat) for stat in job.spec.stats):
+            reason += "; or no element is finite"
+        if any(term.stat.name == "eps" for stat in job.spec.stats for term in stat.terms):
+            reason = f"the optimizer has no `eps`; or {reason}"
         if job.exchanged:
             reason += "; or it failed on another rank, whose log is in the run's folder"
         # A window's first hooks see the previous step's gradients, and step 0 has no previous step.

@@ -109,7 +109,10 @@ class AdamRatio(Reader):
         return self._gradients.expected(layers, probe)
 
     def why_empty(self, hook: str) -> str:
-        return "it needs an optimizer with Adam's `exp_avg_sq`, and gradients that are still there when the batch ends"
+        return (
+            "it needs Adam's `exp_avg_sq`, which exists from the first step that is not skipped, "
+            "and gradients that are still there when the batch ends"
+        )
 
 
 def _as_number(step: Any) -> Any:
