@@ -19,7 +19,8 @@ from monitorkit.errors import MonitorError
 from monitorkit.incidents.ring import RingTrack
 from monitorkit.messages import Messages, log
 from monitorkit.record_format import INCIDENT_FORMAT, INCIDENT_VERSION, INCIDENTS
-from monitorkit.report.origin import Origin, find_origin
+from monitorkit.report.evidence import Origin
+from monitorkit.report.origin import find_origin
 from monitorkit.rules.alarms import describe
 from monitorkit.sinks.base import Report
 from monitorkit.sources.picking import tensors_in

@@ -2,6 +2,8 @@
 
 import json
 import os
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +13,17 @@ from monitorkit.report.load import find_record, lineage
 
 def verdicts(dir: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """One for each incident of the latest launch under `dir` and of those it resumed, or for the one that `dir` is."""
-    path = Path(dir)
-    return _verdicts([path]) if any(path.glob("rank*.json")) else verdicts_along(lineage(find_record(path)))
+    path = _folder_of(dir)
+    if any(path.glob("rank*.json")):
+        return [_verdict(path, [*map(_read, sorted(path.glob("rank*.json")))])]
+    return verdicts_along(lineage(find_record(path)))
 
 
 def verdicts_along(chain: list[tuple[Path, float]]) -> list[dict[str, Any]]:
     """Also those of steps that a resume went back on, since they are often why it did."""
     found = []
     for record, end in chain:
-        for verdict in _verdicts(sorted((record.parent / INCIDENTS).glob("step-*"))):
+        for verdict in _readable_verdicts(record.parent / INCIDENTS):
             if verdict["step"] >= end:
                 verdict["text"] += f"\nThe run was then resumed from step {end}."
             found.append(verdict)
@@ -32,14 +36,30 @@ def explain(dir: str | os.PathLike[str], as_json: bool = False) -> str:
         return json.dumps(found, indent=2)
     if found:
         return "\n\n".join(f"{verdict['text']}\n{verdict['folder']}" for verdict in found)
-    if others := sorted(find_record(Path(dir)).absolute().parents[1].glob(f"*/{INCIDENTS}")):
+    launch = find_record(_folder_of(dir)).absolute().parent
+    if (launch / INCIDENTS).exists():
+        return "None of this run's incidents can be read."
+    if others := sorted(launch.parent.glob(f"*/{INCIDENTS}")):
         return f"This launch has no incident. The latest that has one is {others[-1].parent}"
     return "This run has no incident. They are written under the preset flight_recorder, or by `then: incident`."
 
 
-def _verdicts(folders: list[Path]) -> list[dict[str, Any]]:
-    files = {folder: sorted(folder.glob("rank*.json")) for folder in folders}
-    return [_verdict(folder, [*map(_read, ranks)]) for folder, ranks in files.items() if ranks]
+def _folder_of(dir: str | os.PathLike[str]) -> Path:
+    """A rank's file stands for its incident, and `incidents/` for its launch."""
+    path = Path(dir)
+    return path.absolute().parent if path.match("rank*.json") or path.absolute().name == INCIDENTS else path
+
+
+def _readable_verdicts(incidents: Path) -> Iterator[dict[str, Any]]:
+    for folder in sorted(incidents.glob("step-*")):
+        ranks = []
+        for file in sorted(folder.glob("rank*.json")):
+            try:
+                ranks.append(_read(file))
+            except (OSError, ValueError) as error:
+                warnings.warn(f"{error} It is left out.", stacklevel=2)
+        if ranks:
+            yield _verdict(folder, ranks)
 
 
 def _read(file: Path) -> dict[str, Any]:
@@ -70,7 +90,8 @@ def _verdict(folder: Path, ranks: list[dict[str, Any]]) -> dict[str, Any]:
     if len(ranks) < world:
         lines.append(f"Only {len(ranks)} of {world} ranks left a record of it.")
     for departure in origin["departures"][1:4]:
-        lines.append("  then {layer} ({source}) from step {step}: {factor:.3g} times its median".format(**departure))
+        name = "{layer} ({source})" if departure["layer"] else "the batch"
+        lines.append(f"  then {name} from step {{step}}: {{factor:.3g}} times its baseline".format(**departure))
     facts = {"Learning rate": first["lr"], "loss scale": first["loss_scale"]}
     if known := [f"{name} {value:g}" for name, value in facts.items() if value is not None]:
         lines.append(", ".join(known) + ".")

@@ -72,8 +72,8 @@ def heatmap(series: Series, layers: Sequence[int], points: int) -> Figure:
     grid = {"type": "heatmap", "x": series.steps[columns].tolist(), "y": names, "hoverongaps": False}
     bar: dict[str, Any] = {"thickness": 10, "outlinewidth": 0, "exponentformat": "e", "len": 0.9}
     shades = {"z": [_numbers(row, 4) for row in cells], "hovertemplate": "%{y}<br>step %{x}: %{z}<extra></extra>"}
-    if _is_wide(cells):
-        powers = np.log10(cells)
+    if _is_wide(cells[cells != 0]):
+        powers = np.log10(cells.clip(min=np.nanmin(cells[cells > 0])))  # zeros take the lowest colour
         ticks = range(math.ceil(np.nanmin(powers)), math.floor(np.nanmax(powers)) + 1)
         ticks = ticks[:: math.ceil(len(ticks) / 6)]
         bar |= {"tickvals": list(ticks), "ticktext": [f"{10.0**power:g}" for power in ticks]}

@@ -37,7 +37,8 @@ def _rule(name: str, firings: Firings) -> Finding:
     text += (
         f". {'At first, ' * (len(steps) > 1)}{first.get('stat')} of {first.get('group')} was {show(first.get('value'))}"
     )
-    for field, phrase in (("threshold", "against a threshold of"), ("layer", "most of all in"), ("rank", "on rank")):
+    blamed = "including" if first.get("threshold") is None else "most of all in"
+    for field, phrase in (("threshold", "against a threshold of"), ("layer", blamed), ("rank", "on rank")):
         if first.get(field) is not None:
             text += f", {phrase} {show(first[field])}"
     return Finding("rule", steps[0], f"{text}.")

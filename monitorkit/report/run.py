@@ -1,6 +1,5 @@
 """All that a report shows of one run, streamed from its record."""
 
-import warnings
 from array import array
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -50,15 +49,7 @@ def read_run(dir: Path) -> Run:
             rule.steps.append(entry.step)
             rule.skipped += bool(entry.line.get("skipped"))
     resumes = [int(end) for _, end in chain[:-1]]
-    return Run(str(dir), record.parent.name, _series(blocks), firings, resumes, _verdicts(chain))
-
-
-def _verdicts(chain: list[tuple[Path, float]]) -> list[dict[str, Any]]:
-    try:
-        return verdicts_along(chain)
-    except (OSError, ValueError) as error:
-        warnings.warn(f"The report leaves out the incidents. {error}", stacklevel=2)
-        return []
+    return Run(str(dir), record.parent.name, _series(blocks), firings, resumes, verdicts_along(chain))
 
 
 def _series(blocks: dict[Layout, list[Block]]) -> dict[Key, Series]:

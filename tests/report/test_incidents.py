@@ -14,7 +14,7 @@ from monitorkit.cli import main
 from monitorkit.incidents.ring import RingTrack
 from monitorkit.report.explain import explain, verdicts
 from tests.support.faults import Scripted, assert_identical, script
-from tests.support.training import ListLogger, Spy, Task, batches, fit, with_scaler
+from tests.support.training import ListLogger, Spy, Task, TwoOptimizers, batches, fit, with_scaler
 from tests.support.wandb_file import read_run
 
 STEP = 13
@@ -97,6 +97,81 @@ def test_a_finite_spike_ranks_the_layers():
     incident = json.loads(file.read_text())
     assert [x["layer"] for x in incident["origin"]["departures"]][:4] == ["net.h.1.act", "net.h.1", "net.h", "net.head"]
     assert (incident["version"], incident["lr"], incident["rule"]["threshold"]) == (1, 0.01, 20)
+
+
+@pytest.mark.parametrize("step", [8, 20, 45])
+def test_weights_that_grow_from_zero_in_a_warm_up_are_not_blamed_for_a_spike(step):
+    class WarmsUp(Task):
+        def configure_optimizers(self):
+            optimizer = torch.optim.Adam(self.parameters(), lr=1e-3)
+            scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda k: (k + 1) / 200)
+            return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    data = batches(step + 1)
+    data[step] *= 1000
+    orchestrator = recorder("monitors.incident_on_loss.when.above=1e3", "+monitors.incident_on_loss.window=5")
+    assert blamed(WarmsUp(), data, orchestrator) == [(step, None, "input", 0)]
+
+
+def test_a_spike_before_there_is_a_baseline_says_so():
+    recorded = ("batch", "weights", "inputs", "outputs", "output_grads", "grads")
+    orchestrator = recorder(*(f"+monitors.record_{name}.start=11" for name in recorded))
+    assert blamed(with_act(lambda x: x * 300), None, orchestrator) == [(STEP, None, None, 0)]
+    assert "Too few steps were recorded for a baseline" in explain(orchestrator.run_dir)
+
+
+def test_missing_values_that_every_batch_has_are_no_suspect():
+    task, data = with_act(torch.log), batches(16)
+    task.loss = lambda batch: Task.loss(task, batch.nan_to_num())
+    for batch in data:
+        batch[0, 0] = math.nan
+    assert blamed(task, data) == [(STEP, "net.h.1.act", "forward", 0)]
+
+
+def test_a_bad_batch_is_still_blamed_after_an_earlier_one_was_skipped():
+    data = batches(20)
+    data[2][0, 0] = data[STEP][0, 0] = math.nan
+    found = blamed(None, data, recorder("+monitors=[skip_nonfinite]"))
+    assert found == [(2, None, "input", 0), (STEP, None, "input", 0)]
+
+
+def test_an_input_that_was_not_recorded_is_not_called_finite():
+    orchestrator = recorder("monitors.record_inputs.layers=stem")
+    assert blamed(with_act(torch.log), None, orchestrator) == [(STEP, "net.h.1.act", "forward", 0)]
+    assert "Its input was not recorded." in explain(orchestrator.run_dir)
+
+
+def test_the_first_optimizers_gradient_comes_before_the_seconds_forward_pass():
+    task = TwoOptimizers()
+    task.net.stem.bias.register_hook(lambda gradient: gradient * (math.nan if task.global_step == 2 * STEP else 1))
+    assert blamed(task) == [(STEP, "net.stem.bias", "backward", 0)]
+
+
+def test_the_second_optimizers_loss_is_not_mixed_up_with_the_firsts_backward_pass():
+    class Spoils(TwoOptimizers):
+        def loss(self, batch):
+            return super().loss(batch) * (math.nan if self.global_step == 2 * STEP + 1 else 1)
+
+    orchestrator = recorder()
+    assert blamed(Spoils(), None, orchestrator) == [(STEP, "net.head", "backward", 0)]
+    assert "the loss gave net.head a non-finite gradient" in explain(orchestrator.run_dir)
+
+
+def test_a_fault_in_the_step_itself_goes_to_the_root():
+    task = Task()
+    task.loss = lambda batch: Task.loss(task, batch / (task.global_step != STEP))
+    assert blamed(task) == [(STEP, "root", "forward", 0)]
+
+
+def test_any_path_of_an_incident_will_do_and_a_torn_one_does_not_hide_the_others():
+    orchestrator = recorder("+monitors=[skip_nonfinite]")
+    fit(orchestrator, Scripted(), script(math.nan, *[1] * 12, math.nan))
+    first, second = sorted(orchestrator.run_dir.glob("incidents/*/rank0.json"))
+    steps = [[x["step"] for x in verdicts(path)] for path in (first, first.parent, first.parents[1])]
+    assert steps == [[0], [0], [0, STEP]]
+    first.write_text(first.read_text()[:100])
+    with pytest.warns(UserWarning, match="is not a monitorkit incident"):
+        assert [x["folder"] for x in verdicts(orchestrator.run_dir)] == [str(second.parent)]
 
 
 def test_a_spike_that_no_layer_explains_says_so():

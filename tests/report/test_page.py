@@ -21,6 +21,13 @@ def test_the_total_is_a_curve_and_the_layers_a_heatmap_in_model_order():
     assert "No incident, no firing of a rule and no non-finite value." in page.text
 
 
+def test_a_zero_does_not_make_a_wide_heatmap_linear():
+    write("run", layout("m", ["l2"], LAYERS), values(0, [0, 0.1, 1, 10]), values(1, [1, 1, 1, 1e30]))
+    (heatmap,) = report("run").traces("m/l2", "heatmap")
+    assert heatmap["z"] == [[-1, 0], [-1, 0], [0, 0], [1, 30]]
+    assert heatmap["customdata"][0] == [0, 1]
+
+
 def test_a_layer_that_appears_later_takes_its_place_in_the_order():
     before = layout("m", ["l2"], ["z", "b", "a"]), values(0, [1, 2, 3])
     write("run", *before, layout("m", ["l2"], ["z", "new", "a"], id=1), values(1, [4, 5, 6], id=1))
@@ -77,7 +84,7 @@ def test_an_unreadable_incident_costs_a_warning(capsys):
     Path("run/incidents/step-3").mkdir(parents=True)
     Path("run/incidents/step-3/rank0.json").write_text("{")
     assert "guard fired once" in report("run").text
-    assert "leaves out the incidents" in capsys.readouterr().err
+    assert "is not a monitorkit incident. It is left out." in capsys.readouterr().err
 
 
 def test_bands_pair_percentiles_by_number():
