@@ -29,7 +29,7 @@ def first_departure(seen: Sequence[Seen], step: int) -> Origin:
     furthest = {x.source: max(factor for y, factor in departures if y.source == x.source) for x, _ in departures}
     departures = sorted(pair for pair in departures if pair[1] >= furthest[pair[0].source] ** 0.5)
     first, factor = departures[0]
-    finding = f"{first.subject} left its baseline first, and was {factor:.3g} times that at step {step}"
+    finding = f"{first.subject} left the baseline first, to reach {factor:.3g} times that at step {step}"
     origin = Origin.at(first, seen, _layer(first), finding)
     origin.departures = [
         {"layer": _layer(x), "source": x.source, "step": x.step, "factor": factor}
@@ -44,10 +44,13 @@ def _departure(by_step: dict[int, Seen], step: int) -> tuple[Seen, float] | None
     past = [x.size for at, x in by_step.items() if at < step]
     if len(past) < _BASELINE_STEPS or (baseline := _baseline(past)) <= 0:
         return None
-    start = step + 1
-    while start - 1 in by_step and by_step[start - 1].size >= _DEPARTURE * baseline:
+    if step not in by_step or by_step[step].size < _DEPARTURE * baseline:
+        return None
+    # Being early decides the blame, so an early start has to stand out from the tensor's noise too.
+    early, start = _DEPARTURE * max(baseline, *past[: len(past) // 2]), step
+    while start - 1 in by_step and by_step[start - 1].size >= early:
         start -= 1
-    return (by_step[start], by_step[step].size / baseline) if start <= step else None
+    return by_step[start], by_step[step].size / baseline
 
 
 def _baseline(past: list[float]) -> float:

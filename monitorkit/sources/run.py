@@ -62,7 +62,9 @@ class RunFacts(Reader):
         return self._noted | {fact: get() for fact, get in at_hand.items() if fact in facts}
 
     def why_empty(self, hook: str) -> str:
-        needs = ["there is no GradScaler"] if not self._loss_scale.is_on else []
+        needs = []
         if self._wanted_loss:
             needs.append("training_step returned no loss by then (watch what it logs, with `source: metric`)")
+        if not self._loss_scale.is_on:
+            needs.append("the stat needs a GradScaler")
         return ", or ".join(needs) or "this run has no such fact"

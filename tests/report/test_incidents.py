@@ -13,6 +13,7 @@ from monitorkit import MonitorError, MonitorOrchestrator
 from monitorkit.cli import main
 from monitorkit.incidents.ring import RingTrack
 from monitorkit.report.explain import explain, verdicts
+from monitorkit.report.origin import find_origin
 from tests.support.faults import Scripted, assert_identical, script
 from tests.support.training import ListLogger, Spy, Task, TwoOptimizers, batches, fit, with_scaler
 from tests.support.wandb_file import read_run
@@ -97,6 +98,15 @@ def test_a_finite_spike_ranks_the_layers():
     incident = json.loads(file.read_text())
     assert [x["layer"] for x in incident["origin"]["departures"]][:4] == ["net.h.1.act", "net.h.1", "net.h", "net.head"]
     assert (incident["version"], incident["lr"], incident["rule"]["threshold"]) == (1, 0.01, 20)
+
+
+@pytest.mark.parametrize(("before", "blame"), [(4, (10, "a")), (9, (9, "b"))])
+def test_an_early_rise_takes_the_blame_only_if_it_stands_out_from_the_layers_noise(before, blame):
+    sizes = {"a": [1] * 10 + [100], "b": [1, 2, 1, 1, 1, 1, 1, 1, 1, before, 100]}
+    frame = {"source": "output", "layer": [*sizes], "order": [0, 1], "micro_batch": [0, 0]}
+    ring = [frame | {"step": step, "stats": {"max": [x[step] for x in sizes.values()]}} for step in range(11)]
+    origin = find_origin(ring, 10, is_spike=True)
+    assert (origin.step, origin.layer) == blame
 
 
 @pytest.mark.parametrize("step", [8, 20, 45])
