@@ -37,6 +37,7 @@ class AttentionTap:
         while self._handles:
             self._handles.pop().remove()
 
+    @torch.compiler.disable
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if module is not self._module or compat.in_backward():
             return
@@ -50,6 +51,7 @@ class AttentionTap:
         if module is self._module and self._modes:
             self._modes.pop().__exit__(None, None, None)
 
+    @torch.compiler.disable
     def _hear(self, calls: Callable[[], Iterator[Attention]]) -> None:
         with compat.outside_dispatch_modes():
             self._listener(calls)

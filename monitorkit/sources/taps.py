@@ -71,6 +71,8 @@ class Tap:
             self.hear(tensor)
         return None
 
+    # The compiler may pass over a hook's own frame, and would then take up the frames that it calls.
+    @torch.compiler.disable
     def hear(self, tensor: Tensor) -> None:
         # A forward that runs during backward is a checkpoint's recomputation, and has been counted.
         if self._source == "output_grad" or not compat.in_backward():
@@ -78,6 +80,7 @@ class Tap:
             with compat.outside_dispatch_modes():
                 self._listener(tensor)
 
+    @torch.compiler.disable
     def _hook_gradient(self, output: Tensor) -> None:
         heard = False
         shape = output.shape if not output.is_nested else ()

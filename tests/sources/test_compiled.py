@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
@@ -58,6 +59,17 @@ def test_the_flight_recorder_keeps_a_transformer_in_one_graph():
     counter = CompileCounterWithBackend("aot_eager")
     task.net = torch.compile(task.net, backend=counter, fullgraph=True)
     fit(MonitorOrchestrator.from_preset("flight_recorder", on_error="raise"), task, batches(3, (2, 3, 4)))
+    assert counter.frame_count == 1
+
+
+def test_the_compiler_stays_out_of_the_listeners_of_a_hugging_face_model():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=8, use_cache=False, **sizes)
+    task = make_task(lambda: transformers.LlamaForCausalLM(config))
+    task.loss = lambda batch: task.net(input_ids=batch).logits.square().mean()
+    counter = CompileCounterWithBackend("aot_eager")
+    task.net = torch.compile(task.net, backend=counter)
+    fit(MonitorOrchestrator.from_preset("flight_recorder", on_error="raise"), task, [torch.arange(8)[None]] * 3)
     assert counter.frame_count == 1
 
 
