@@ -1,6 +1,9 @@
 import pytest
 
-from tests.distributed import cases
+from tests.distributed.cases import CASES
+from tests.distributed.cases.common import ALONE
+from tests.distributed.cases.rules import two_epochs
+from tests.distributed.cases.values import everything
 from tests.distributed.launches import Outcome
 from tests.support.processes import REPO, loopback, run_python
 
@@ -15,7 +18,7 @@ def in_folder(folder, case, *args):
 @pytest.fixture(scope="session")
 def alone(tmp_path_factory):
     """`everything` on one process."""
-    return in_folder(tmp_path_factory.mktemp("alone"), cases.everything, cases.ALONE)
+    return in_folder(tmp_path_factory.mktemp("alone"), everything, ALONE)
 
 
 def launch(folder, ranks):
@@ -31,11 +34,11 @@ def launch_of_2(tmp_path_factory):
 @pytest.fixture(scope="session")
 def launch_of_4(tmp_path_factory):
     folder = tmp_path_factory.mktemp("four_ranks")
-    in_folder(folder / "alone", cases.two_epochs, cases.ALONE)  # the checkpoint that `resumed` starts from
+    in_folder(folder / "alone", two_epochs, ALONE)  # the checkpoint that `resumed` starts from
     return launch(folder, 4)
 
 
 @pytest.fixture
 def outcome(request):
-    ranks, _ = cases.CASES[request.param]
+    ranks, _ = CASES[request.param]
     return Outcome.read(request.getfixturevalue(f"launch_of_{ranks}") / request.param, ranks)

@@ -6,7 +6,7 @@ more keys than fit the pipe by which they return.
 
 import torch
 
-from tests.distributed.cases import ACCUMULATION, EVERYTHING, STEPS, train, watching
+from tests.distributed.cases.common import ACCUMULATION, EVERYTHING, STEPS, train, watching
 from tests.distributed.model import Setup, global_batches
 
 if __name__ == "__main__":

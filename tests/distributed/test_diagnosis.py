@@ -1,7 +1,8 @@
 import pytest
 
 from monitorkit.report.explain import verdicts
-from tests.distributed.cases import ALONE, optimizer_work
+from tests.distributed.cases.common import ALONE
+from tests.distributed.cases.diagnosis import optimizer_work
 from tests.distributed.launches import cases
 from tests.support.training import series
 

@@ -2,7 +2,8 @@
 
 import torch
 
-from tests.distributed.cases import OUTSIDE_TP, SCALARS, STEPS, Experts, routed_batches
+from tests.distributed.cases.common import OUTSIDE_TP, SCALARS, STEPS
+from tests.distributed.cases.exchange import Experts, routed_batches
 from tests.distributed.launches import cases
 from tests.distributed.model import SAMPLES, global_batches
 from tests.distributed.plain import PlainRun, assert_vectors, expected, only, part, pooled

@@ -3,7 +3,8 @@
 import torch
 from safetensors.torch import load_file
 
-from tests.distributed.cases import REFUSALS, STEPS
+from tests.distributed.cases.common import STEPS
+from tests.distributed.cases.refusals import REFUSALS
 from tests.distributed.launches import cases
 from tests.distributed.model import global_batches
 from tests.distributed.plain import PlainRun, expected, only, part

@@ -5,7 +5,8 @@ from itertools import pairwise
 import pytest
 import torch
 
-from tests.distributed.cases import ALONE, BLOCKS, CLIP_AT, STEPS, two_epochs
+from tests.distributed.cases.common import ALONE, BLOCKS, STEPS
+from tests.distributed.cases.rules import CLIP_AT, two_epochs
 from tests.distributed.launches import cases
 from tests.distributed.model import Net, global_batches
 from tests.distributed.plain import PlainRun, assert_vectors, expected, only, part, pooled

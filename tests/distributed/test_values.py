@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.distributed.cases import ACCUMULATION, BLOCKS, MATRICES, OUTSIDE_TP, SCALARS, STEPS, VECTORS
+from tests.distributed.cases.common import ACCUMULATION, BLOCKS, MATRICES, OUTSIDE_TP, SCALARS, STEPS, VECTORS
 from tests.distributed.launches import Outcome, cases
 from tests.distributed.model import global_batches
 from tests.distributed.plain import PlainRun, assert_vectors, expected, only, part, pooled

@@ -1,0 +1,55 @@
+"""What the ranks run. A case trains in the current folder and returns what its rank saw; the tests judge it."""
+
+from functools import partial
+
+from tests.distributed.cases.common import FORGIVING_DDP
+from tests.distributed.cases.diagnosis import incident, optimizer_work
+from tests.distributed.cases.exchange import collectives, experts, failing_function, lost_gradient, uneven_validation
+from tests.distributed.cases.refusals import REFUSALS, refusal, tensor_parallel_region, unreduced_gradients
+from tests.distributed.cases.rules import clip, loss_rule, resumed, skip, two_epochs
+from tests.distributed.cases.values import audit, dtensor_activations, evaluation, everything, features, weight_channels
+from tests.distributed.model import SETUPS
+
+GUARDED = ["ddp", "fsdp1_full_shard", "fsdp2", "tp", "hsdp", "fsdp2_tp"]
+COUNTED = ["ddp", "fsdp1_full_shard", "fsdp2", "fsdp2_tp"]
+AUDITED = {"ddp": FORGIVING_DDP, "fsdp1_full_shard": SETUPS["fsdp1_full_shard"], "fsdp2": SETUPS["fsdp2"]}
+# One fused kernel cannot take the mix of plain and distributed tensors that tensor parallel alone leaves.
+SKIPS = [(name, fused) for name in GUARDED for fused in (False, True) if (name, fused) != ("tp", True)]
+
+
+def _cases():
+    for name, setup in SETUPS.items():
+        yield f"everything-{name}", setup.ranks, partial(everything, setup)
+        yield f"weight_channels-{name}", setup.ranks, partial(weight_channels, setup)
+    for name in GUARDED:
+        yield f"clip-{name}", SETUPS[name].ranks, partial(clip, SETUPS[name])
+        yield f"evaluation-{name}", SETUPS[name].ranks, partial(evaluation, SETUPS[name])
+        yield f"optimizer_work-{name}", SETUPS[name].ranks, partial(optimizer_work, SETUPS[name])
+    for name in ("ddp", "fsdp1_full_shard", "fsdp2"):
+        yield f"incident-{name}", 2, partial(incident, SETUPS[name])
+    for name, fused in SKIPS:
+        yield f"skip-{name}-{fused}", SETUPS[name].ranks, partial(skip, SETUPS[name], fused)
+    for name in COUNTED:
+        yield f"collectives-{name}", SETUPS[name].ranks, partial(collectives, SETUPS[name])
+    for name, setup in AUDITED.items():
+        yield f"audit-{name}", 2, partial(audit, setup)
+    for name in ("tp", "fsdp2_tp"):
+        yield f"region-{name}", SETUPS[name].ranks, partial(tensor_parallel_region, SETUPS[name])
+        yield f"dtensors-{name}", SETUPS[name].ranks, partial(dtensor_activations, SETUPS[name])
+    for name, (setup, monitor, _) in REFUSALS.items():
+        yield f"observer-{name}", 2, partial(refusal, setup, monitor)
+        yield f"guard-{name}", 2, partial(refusal, setup, monitor, guard=True)
+    mean = {"source": "output", "stats": ["l2"], "stage": "validate", "over": "epoch", "reduce": "mean"}
+    yield "mean_in_evaluation", 2, partial(refusal, SETUPS["ddp"], mean)
+    for entry in ("fit", "validate"):
+        yield f"uneven-{entry}", 2, partial(uneven_validation, entry)
+    for action in ("stop", "raise"):
+        yield f"loss-{action}", 2, partial(loss_rule, action)
+    for case in (experts, lost_gradient, failing_function, unreduced_gradients, features):
+        yield case.__name__, 2, case
+    yield "two_epochs", 2, partial(two_epochs, SETUPS["ddp"])
+    for name in ("ddp_on_4", "hsdp"):
+        yield f"resumed-{name}", 4, partial(resumed, SETUPS[name])
+
+
+CASES = {name: (ranks, case) for name, ranks, case in _cases()}
