@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from lightning.pytorch import Trainer
     from lightning.pytorch.loggers import WandbLogger
     from torch.optim import Optimizer
+    from torch.utils.hooks import RemovableHandle
 
 
 def foreach_norm(tensors: Sequence[Tensor], order: float) -> tuple[Tensor, ...]:
@@ -123,6 +125,15 @@ def compiler_sees_hooks() -> Iterator[None]:
         config.skip_nnmodule_hook_guards = skipped
 
 
+def with_steady_key(handle: RemovableHandle) -> RemovableHandle:
+    """Files a new module hook under the first free negative key. Torch 2.6 compiles anew whenever such keys change."""
+    tables = [table for ref in (handle.hooks_dict_ref, *handle.extra_dict_ref) if (table := ref()) is not None]
+    fresh, handle.id = handle.id, next(key for key in count(-1, -1) if key not in tables[0])
+    for table in (table for table in tables if fresh in table):
+        table[handle.id] = table.pop(fresh)
+    return handle
+
+
 def logger_step(trainer: Trainer) -> int:
     """The x-axis of `self.log` in training. Unlike `global_step`, it rises once per batch with several optimizers."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
@@ -159,9 +170,9 @@ def device_mesh(strategy: object) -> Any:
     return getattr(strategy, "_device_mesh", None)
 
 
-def shards(placement: Any, tensor: Tensor, count: int) -> list[Tensor]:
+def shards(placement: Any, tensor: Tensor, pieces: int) -> list[Tensor]:
     """How a DTensor's placement splits a tensor over one axis of its mesh."""
-    return placement._split_tensor(tensor, count, with_padding=False)[0]
+    return placement._split_tensor(tensor, pieces, with_padding=False)[0]
 
 
 def is_spawned(trainer: Trainer) -> bool:

@@ -1,6 +1,7 @@
 """The one Lightning callback."""
 
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from monitorkit.config.parse import parse_config
 from monitorkit.config.presets import compose_presets
 from monitorkit.hooks import HOOKS, STAGES, Hook
+from monitorkit.messages import log
 from monitorkit.plan import describe
 from monitorkit.plan.survey import checked_plan
 from monitorkit.runtime.launch import Launch
@@ -51,6 +53,7 @@ class MonitorOrchestrator(Callback):
         dry_run: bool = False,
         save_batch: bool = False,
     ) -> None:
+        _warn_of_old_standalone_lightning()
         if dir is None and HydraConfig.initialized():
             dir = Path(HydraConfig.get().runtime.output_dir, "monitorkit")
         options = {"backend": backend, "every": every, "max_keys": max_keys, "on_error": on_error, "dry_run": dry_run}
@@ -126,6 +129,17 @@ class MonitorOrchestrator(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_session": None, "_fit": None}
+
+
+def _warn_of_old_standalone_lightning() -> None:
+    """Its Trainer fails before any hook could explain."""
+    version = getattr(sys.modules.get("pytorch_lightning"), "__version__", None)
+    if version is not None and tuple(map(int, version.split(".")[:2])) < (2, 6):
+        log.warning(
+            'A Trainer from pytorch_lightning %s refuses this callback with "Expected a parent". '
+            "Upgrade that package to 2.6, or import the Trainer and your module's base class from `lightning`.",
+            version,
+        )
 
 
 def _forwarding(hook: Hook) -> Callable[..., None]:

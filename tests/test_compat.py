@@ -127,3 +127,15 @@ def test_is_spawned():
 
 def test_a_placement_splits_a_tensor_into_its_shards():
     assert [x.tolist() for x in compat.shards(Shard(0), torch.arange(5), 4)] == [[0, 1], [2, 3], [4], []]
+
+
+def test_a_hook_keeps_its_options_and_can_be_removed_under_a_steady_key():
+    module, calls = torch.nn.Identity(), []
+    for _ in range(2):
+        hooks = [module.register_forward_pre_hook(lambda *args: calls.append(len(args)), with_kwargs=x) for x in (1, 0)]
+        assert [compat.with_steady_key(handle).id for handle in hooks] == [-1, -2]
+        module(0)
+        for handle in hooks:
+            handle.remove()
+    module(0)
+    assert calls == [3, 2, 3, 2]

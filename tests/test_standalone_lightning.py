@@ -4,12 +4,21 @@ import pytest
 import torch
 
 from monitorkit import MonitorOrchestrator
-from tests.support.training import batches, loader, series
+from tests.support.training import batches, loader, series, warnings_in
 from tests.support.wandb_file import read_run
 
 pl = pytest.importorskip("pytorch_lightning")
 
 
+def test_an_old_one_is_explained(monkeypatch, caplog):
+    for version in ("2.6.0", "2.5.0.post0"):
+        monkeypatch.setattr(pl, "__version__", version)
+        MonitorOrchestrator()
+    (warning,) = warnings_in(caplog)
+    assert "pytorch_lightning 2.5.0.post0 refuses" in warning
+
+
+@pytest.mark.skipif(pl.__version__.startswith("2.5."), reason="it refuses the callbacks of `lightning`")
 def test_its_trainer_and_loggers_work(tmp_path):
     class Task(pl.LightningModule):
         def __init__(self):

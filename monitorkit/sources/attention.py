@@ -28,10 +28,9 @@ class AttentionTap:
         self._modes: list[_Overhear] = []
 
     def attach(self) -> None:
-        self._handles = [
-            self._module.register_forward_pre_hook(_Hook(self._enter), with_kwargs=True),
-            self._module.register_forward_hook(_Hook(self._leave), always_call=True),
-        ]
+        before = self._module.register_forward_pre_hook(_Hook(self._enter), with_kwargs=True)
+        after = self._module.register_forward_hook(_Hook(self._leave), always_call=True)
+        self._handles = [compat.with_steady_key(before), compat.with_steady_key(after)]
 
     def detach(self) -> None:
         while self._handles:

@@ -13,12 +13,17 @@ def parse_path(text: str | None) -> Path | None:
     return None if text is None else tuple(int(s) if s.lstrip("-").isdigit() else s for s in text.split("."))
 
 
+def _is_dataclass(value: Any) -> bool:
+    # Torch 2.6 cannot trace the question for a constant or a tensor.
+    return not (value is None or isinstance(value, (Tensor, int, float, str, type))) and dataclasses.is_dataclass(value)
+
+
 def _entries(value: Any) -> list[Any]:
     if isinstance(value, Mapping):
         return list(value.values())
     if isinstance(value, (tuple, list)):
         return list(value)
-    if dataclasses.is_dataclass(value):
+    if _is_dataclass(value):
         return [getattr(value, field.name) for field in dataclasses.fields(value)]
     return []
 
@@ -79,7 +84,7 @@ def replaced(value: Any, old: Tensor, new: Tensor) -> Any:
     if isinstance(value, (list, dict)):
         for key in list(value.keys()) if isinstance(value, dict) else range(len(value)):
             value[key] = replaced(value[key], old, new)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+    elif _is_dataclass(value):
         changes = {field.name: replaced(getattr(value, field.name), old, new) for field in dataclasses.fields(value)}
         return dataclasses.replace(value, **changes)
     return value

@@ -42,9 +42,10 @@ class Tap:
 
     def attach(self) -> None:
         if self._source == "input":
-            self._handles.append(self._module.register_forward_pre_hook(self, with_kwargs=True))
+            handle = self._module.register_forward_pre_hook(self, with_kwargs=True)
         else:
-            self._handles.append(self._module.register_forward_hook(self))
+            handle = self._module.register_forward_hook(self)
+        self._handles.append(compat.with_steady_key(handle))
 
     def detach(self) -> None:
         while self._handles:

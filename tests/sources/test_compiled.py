@@ -73,6 +73,7 @@ def test_the_compiler_stays_out_of_the_listeners_of_a_hugging_face_model():
     assert counter.frame_count == 1
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch compiles each hook object apart")
 def test_blocks_share_their_graphs():
     task, counter = make_task(Deep), CompileCounterWithBackend("aot_eager")
     for block in task.net.h:
