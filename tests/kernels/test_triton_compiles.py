@@ -23,10 +23,10 @@ FIELD_SETS = {
 DTYPES = {dtype.name: dtype for dtype in launch.DTYPES.values()}
 
 
-def ptx_of(kernel, arch, tmp_path, signature, constants):
+def ptx_of(kernel, arch, tmp_path, signature, constants, **options):
     """Also asserts that nothing spills out of the registers."""
     source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
-    compiled = triton.compile(source, target=GPUTarget("cuda", arch, 32))
+    compiled = triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
     (tmp_path / "kernel.cubin").write_bytes(compiled.asm["cubin"])
     command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
     usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
@@ -39,7 +39,7 @@ def ptx_of(kernel, arch, tmp_path, signature, constants):
 def test_the_main_kernel(tmp_path, arch, fields, dtype):
     signature = {"addresses": "*i64", "chunks": "*i64", "partials": "*fp64"}
     constants = {"DTYPE": DTYPES[dtype], "FIELDS": launch.field_mask(FIELD_SETS[fields]), **launch.TILE}
-    ptx = ptx_of(device_code.summarize_chunks, arch, tmp_path, signature, constants)
+    ptx = ptx_of(device_code.summarize_chunks, arch, tmp_path, signature, constants, **launch.REGISTERS)
     assert len(re.findall(r"ld\.global\S*\.v4\.b32", ptx)) >= launch.TILE["LOADS"]
     assert "atom." not in ptx
     # Unwanted fields cost nothing.
@@ -52,7 +52,8 @@ def test_the_channel_kernel(tmp_path, arch, fields, dtype, tile):
     sizes = dict.fromkeys(["channels", "inner", "positions", "per_program"], "i32")
     constants = {"FIELDS": launch.field_mask(FIELD_SETS[fields]), **getattr(launch, tile)}
     signature = {"tensor": f"*{dtype}", "partials": "*fp64", **sizes}
-    assert "atom." not in ptx_of(device_code.summarize_channel_blocks, arch, tmp_path, signature, constants)
+    ptx = ptx_of(device_code.summarize_channel_blocks, arch, tmp_path, signature, constants, **launch.REGISTERS)
+    assert "atom." not in ptx
 
 
 @pytest.mark.parametrize("fields", ["l2", "everything"])

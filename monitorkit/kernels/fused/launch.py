@@ -24,10 +24,12 @@ DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16:
 # Elements per program: few enough that one activation fills a GPU, and enough to amortise a program's reductions.
 CHUNK = 1 << 15
 TILE = {"LOADS": 2, "LANES": 128}
-CHANNELS_LAST = {"ROWS": 8, "LANES": 128, "RUN": 1}
-CHANNELS_FIRST = {"ROWS": 1, "LANES": 4, "RUN": 256}
+CHANNELS_LAST = {"ROWS": 4, "LANES": 128, "RUN": 1}
+CHANNELS_FIRST = {"ROWS": 1, "LANES": 2, "RUN": 256}
 FINISH_ROWS = 128
 SKETCH_LANES = 1024
+# Unless told that it may have all the registers, ptxas spills in some specialisations to fit more programs on an SM.
+REGISTERS = {} if torch.version.hip else {"maxnreg": 255}
 _CHANNEL_PROGRAMS = 1024
 _KNOWN = frozenset(COLUMNS)
 
@@ -65,7 +67,7 @@ class Fused(Backend):
         partials, mask = _partials(channels * splits, tensor.device), field_mask(fields)
         with _on(tensor.device):
             kernel = device_code.summarize_channel_blocks[blocks, splits]
-            kernel(tensor, partials, channels, inner, positions, per_program, FIELDS=mask, **tile)
+            kernel(tensor, partials, channels, inner, positions, per_program, FIELDS=mask, **tile, **REGISTERS)
             return _finished(partials, torch.arange(channels + 1, device=tensor.device) * splits, fields)
 
     def add_to_sketch(self, sketch: Tensor, tensors: Iterable[Tensor]) -> None:
@@ -90,7 +92,7 @@ def _one_pass(tensors: Sequence[Tensor], fields: Collection[str]) -> tuple[Summa
     partials, dtype = _partials(len(chunks), chunks.device), DTYPES[tensors[0].dtype]
     with _on(chunks.device):
         kernel = device_code.summarize_chunks[len(chunks),]
-        kernel(addresses, chunks, partials, DTYPE=dtype, FIELDS=field_mask(fields), **TILE)
+        kernel(addresses, chunks, partials, DTYPE=dtype, FIELDS=field_mask(fields), **TILE, **REGISTERS)
         return _finished(partials, bounds, fields), [1] * len(tensors)
 
 
