@@ -9,6 +9,8 @@ from benchmarks.measure import MIB, Result, ratios
 from benchmarks.rig import Tensors, gpt2_small_shapes, monitoring, offline_wandb, one_read, race
 from benchmarks.rivals import PEERS
 
+STEPS = 21
+
 
 def contenders(backend: str) -> dict[str, Callback]:
     callbacks = {}
@@ -22,7 +24,9 @@ def contenders(backend: str) -> dict[str, Callback]:
 def run(backend: str) -> Iterator[Result]:
     module = Tensors(gpt2_small_shapes())
     with offline_wandb() as logger:
-        seconds = race(module, {"read": one_read(), **contenders(backend)}, steps=9, logger=logger, log_every_n_steps=1)
+        seconds = race(
+            module, {"read": one_read(), **contenders(backend)}, steps=STEPS, logger=logger, log_every_n_steps=1
+        )
         costs = footprints(module, contenders(backend), logger=logger, log_every_n_steps=1)
 
     def figures(title: str, name: str) -> Iterator[Result]:

@@ -1,5 +1,6 @@
 """A real Trainer around a model that does no work, so that the callbacks can be timed side by side."""
 
+import random
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -138,6 +139,13 @@ def fit(module: LightningModule, callbacks: Sequence[Callback], steps: int, data
         trainer.fit(module, DataLoader([data] * steps, batch_size=None))  # type: ignore[arg-type]
 
 
+class _Shuffle(Callback):
+    """A callback inherits its predecessor's caches, sleeping threads and logging, so none may keep its place."""
+
+    def on_train_batch_start(self, trainer: Any, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        trainer.callbacks = random.Random(batch_idx).sample(trainer.callbacks, len(trainer.callbacks))
+
+
 def metered(
     module: LightningModule, callbacks: Mapping[str, Callback], steps: int, meter: Callable[[Work], T], **options: Any
 ) -> dict[str, list[list[T]]]:
@@ -154,7 +162,7 @@ def metered(
         for hook in _STEP_HOOKS:
             if getattr(type(callback), hook) is not getattr(Callback, hook):
                 setattr(callback, hook, measured(getattr(callback, hook), readings[name]))
-    fit(module, list(callbacks.values()), steps, **options)
+    fit(module, [_Shuffle(), *callbacks.values()], steps, **options)
     return readings
 
 
