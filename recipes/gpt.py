@@ -5,7 +5,7 @@ import math
 import lightning as L
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 
@@ -134,7 +134,7 @@ class GPT(L.LightningModule):
     def validation_step(self, tokens: Tensor) -> None:
         self.log("val/loss", self.loss(tokens), prog_bar=True, sync_dist=True)
 
-    def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
+    def configure_optimizers(self) -> OptimizerLRScheduler:
         matrices = [p for p in self.parameters() if p.ndim >= 2]
         vectors = [p for p in self.parameters() if p.ndim < 2]
         optimizer = torch.optim.AdamW(
