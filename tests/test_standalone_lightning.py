@@ -1,5 +1,7 @@
 """The separate `pytorch_lightning` package has its own copy of every class."""
 
+import sys
+
 import pytest
 import torch
 
@@ -8,6 +10,12 @@ from tests.support.training import batches, loader, series, warnings_in
 from tests.support.wandb_file import read_run
 
 pl = pytest.importorskip("pytorch_lightning")
+del sys.modules[pl.__name__]  # the other tests stand for programs that never import it
+
+
+@pytest.fixture(autouse=True)
+def _imported(monkeypatch):
+    monkeypatch.setitem(sys.modules, pl.__name__, pl)
 
 
 def test_an_old_one_is_explained(monkeypatch, caplog):

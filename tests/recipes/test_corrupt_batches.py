@@ -2,6 +2,7 @@
 
 import csv
 import math
+import random
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,8 @@ from recipes.data import ByteText
 from recipes.gpt import GPT
 from tests.support.processes import REPO, run_python
 
-STEPS = 80
+STEPS = 200  # by then the loss has levelled off, so that a few steps more or less hardly show
+WORDS = ["a", "long", "run", "meets", "bad", "batches", "and", "guards", "leave", "out", "those", "steps"]
 
 
 def logged(job_dir, key):
@@ -40,13 +42,15 @@ def plain_loop(job_dir, leave_out=()):
 
 
 def test_either_kind_of_batch_ruins_the_run_and_the_guards_leave_out_just_those_steps(tmp_path):
+    # The default text differs between versions of Python.
+    (tmp_path / "text").write_text(" ".join(random.Random(0).choices(WORDS, k=20_000)))
     run_python(
         REPO / "recipes" / "train.py",
         *("--multirun", "hydra.sweep.dir=sweep", "experiment=corrupt_batches", "logger=csv"),
         *("monitors.skip_nonfinite.then=skip_step,warn", "monitors.skip_spikes.then=skip_step,warn"),
         *("model.width=16", "model.depth=1", "data.context=8", "data.corrupt=0.1", "data.clean_steps=10"),
         *(f"trainer.max_steps={STEPS}", f"trainer.val_check_interval={STEPS}", "trainer.log_every_n_steps=1"),
-        *("model.lr=0.02", "model.warmup_steps=10", "trainer.accelerator=cpu"),
+        *("model.lr=0.02", "model.warmup_steps=10", "trainer.accelerator=cpu", f"data.path={tmp_path / 'text'}"),
     )
     guarded, only_nans_skipped, _, unguarded = (tmp_path / "sweep" / str(job) for job in range(4))
 

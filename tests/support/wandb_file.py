@@ -6,6 +6,7 @@ https://github.com/google/leveldb/blob/main/doc/log_format.md
 
 import json
 import struct
+import time
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -48,10 +49,20 @@ def read_run(directory: str | Path) -> Run:
     return runs[0]
 
 
+def _records(path: Path) -> list[Record]:
+    """`finish()` may return before W&B's own process has flushed the file."""
+    deadline = time.monotonic() + 10
+    while True:
+        records = list(map(Record.FromString, _payloads(path.read_bytes())))
+        if any(record.HasField("exit") for record in records):
+            return records
+        assert time.monotonic() < deadline, f"{path} is incomplete: its run was never finished"
+        time.sleep(0.05)
+
+
 def _read(path: Path) -> Run:
     run = Run(path)
-    finished = False
-    for record in map(Record.FromString, _payloads(path.read_bytes())):
+    for record in _records(path):
         match record.WhichOneof("record_type"):
             case "run":
                 run.id = record.run.run_id
@@ -67,9 +78,6 @@ def _read(path: Path) -> Run:
                 run.metrics.append(record.metric)
             case "alert":
                 run.alerts.append(record.alert)
-            case "exit":
-                finished = True
-    assert finished, f"{path} is incomplete: its run was never finished"
     return run
 
 
@@ -93,6 +101,8 @@ def _payloads(data: bytes) -> Iterator[bytes]:
         checksum, length, kind = CHUNK_HEADER.unpack_from(data, offset)
         start = offset + CHUNK_HEADER.size
         chunk = data[start : start + length]
+        if len(chunk) < length:
+            return
         assert zlib.crc32(bytes([kind]) + chunk) == checksum, f"corrupt chunk at byte {offset}"
         payload = chunk if kind in (FULL, FIRST) else payload + chunk
         if kind in (FULL, LAST):
