@@ -143,7 +143,7 @@ def _why_not_clip(spec: MonitorSpec, rule: RuleSpec) -> str | None:
         return "choose between skip_step and clip; clip skips by itself on a non-finite reading"
     if rule.above is None or rule.above <= 0 or rule.below is not None:
         return "clip needs a positive `when.above`, and no `when.below`"
-    stat = spec.expression(rule.stat)
+    stat = spec.tested
     is_own_size = (
         stat
         and len(stat.terms) == 1

@@ -87,6 +87,11 @@ class MonitorSpec:
     def expression(self, key: str) -> Expression | None:
         return next((stat for stat in self.stats if stat.key == key), None)
 
+    @cached_property
+    def tested(self) -> Expression | None:
+        """The stat that the rule tests; `None` without a rule, or for a digest of channels."""
+        return self.expression(self.rule.stat) if self.rule else None
+
     def next_due(self, n: int) -> float:
         """The first step from `n` on that is due: `start`, then those that Lightning logs."""
         due = self.start if n <= self.start else n + -(n + 1) % self.every

@@ -84,9 +84,10 @@ class Exchange:
     def _pack_entries(self, job: Job, read: Read, found: dict[str | None, Any]) -> Packed:
         """Names do not travel: each has the slot of its first appearance, and a hash tells if the ranks disagree."""
         if read not in self._slots:
-            tested = job.spec.expression(job.spec.rule.stat) if job.spec.rule else None
-            is_tested = tested and isinstance(tested.stat, UserStat) and tested.stat.function == read.probe.function
-            self._slots[read] = {tested.stat.entry or "": 0} if is_tested else {}  # type: ignore[union-attr]
+            self._slots[read] = {}
+            stat = job.spec.tested.stat if job.spec.tested else None
+            if isinstance(stat, UserStat) and stat.function == read.probe.function:
+                self._slots[read][stat.entry or ""] = 0
         slots = self._slots[read]
         for name, column in found.items():
             if name is not None and isinstance(column, dict) and len(slots) < _ENTRY_SLOTS:
@@ -128,8 +129,7 @@ def _slot(width: int) -> int:
 
 def _own_data(job: Job) -> str | None:
     """The key of what a rule tests, if that comes from data that no other rank sees, so that a rank can be named."""
-    rule = job.spec.rule
-    stat = job.spec.expression(rule.stat) if rule else None
+    rule, stat = job.spec.rule, job.spec.tested
     if not rule or not stat or not job.exchanged or rule.below is not None:
         return None
     key = read_key(job.spec, stat.terms[0])
@@ -142,10 +142,8 @@ def _badness(job: Job, collected: dict[str, Any]) -> Tensor | None:
     if (key := _own_data(job)) is None:
         return None
     if key.endswith(":numbers"):
-        assert job.spec.rule is not None
-        stat = job.spec.expression(job.spec.rule.stat)
-        assert stat is not None
-        sizes = collected[key][stat.stat.name]["mean"]
+        assert job.spec.tested is not None
+        sizes = collected[key][job.spec.tested.stat.name]["mean"]
     else:
         summary = collected.get(BLAME, collected[key])
         fields = [value.abs() for field, value in summary.items() if field not in ("count", "sketch")]

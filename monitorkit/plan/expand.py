@@ -90,7 +90,7 @@ def _members(
 
 def _blame_fields(spec: MonitorSpec, groups: tuple[str, ...]) -> tuple[str, ...]:
     """The fields that rank layers for a rule on a total size or count of non-finite values, where largest is worst."""
-    stat = spec.expression(spec.rule.stat) if spec.rule else None
+    stat = spec.tested
     if not spec.rule or not stat or TOTAL not in groups or spec.rule.below is not None or spec.reduce != "pool":
         return ()
     term = stat.terms[0]

@@ -17,7 +17,7 @@ def describe(report: Report, firing: Firing) -> str:
     rule = report.job.spec.rule
     assert rule is not None
     if firing.threshold is None:
-        stat = report.job.spec.expression(rule.stat)
+        stat = report.job.spec.tested
         finding = f"{stat.plain.key if stat else rule.stat} is {firing.value}, which is not finite"
     else:
         side = "above" if firing.value > firing.threshold else "below"

@@ -41,7 +41,7 @@ class Track:
         self._rule = self._make_rule(job.spec.rule) if job.spec.rule else None
 
     def _make_rule(self, spec: RuleSpec) -> Rule:
-        stat = self.job.spec.expression(spec.stat)
+        stat = self.job.spec.tested
         if stat is None:  # a digest of channels
             return Rule(spec, self.job.groups, None, None, 1, self._device)
         history = self._history(stat.plain.key) if stat.history in ("ratio", "zscore") else None
@@ -65,7 +65,7 @@ class Track:
     def _decide(self, plain: Columns, step: int, overflowed: Tensor | None) -> Result:
         result = self._conclude(plain)
         if (rule := self._rule) is not None:
-            stat = self.job.spec.expression(rule.spec.stat)
+            stat = self.job.spec.tested
             if stat and isinstance(stat.stat, UserStat) and stat.plain.key not in plain:
                 name = stat.stat.function.name
                 if others := [key for key in plain if key.partition(".")[0] == name]:
