@@ -28,6 +28,10 @@ class Hook:
     def in_training_batch(self) -> bool:
         return self.stage == "train" and self.clock == "step"
 
+    @cached_property
+    def in_evaluation_batch(self) -> bool:
+        return self.stage != "train" and self.clock == "step"
+
 
 def hook_name(stage: str, event: str) -> str:
     """For example `on_validation_batch_end` for `validate` and `batch_end`."""

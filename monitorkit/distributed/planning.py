@@ -66,7 +66,7 @@ def _problem(job: Job, read: Read, topology: Topology) -> str | None:
         return None
     if split and (problem := why_needs_whole(probe)):
         return f"{abridge([layer.name for layer in split], 2)} is sharded, so {problem}"
-    if job.spec.reduce == "mean" and job.hook.clock == "step" and job.hook.stage != "train" and topology.world > 1:
+    if job.spec.reduce == "mean" and job.hook.in_evaluation_batch and topology.world > 1:
         is_mean_anyway = probe.kind in ("numbers", "function")
         if _differs(job, read, topology) and not is_mean_anyway:
             return "ranks may have different numbers of batches here, so they meet only once; use `reduce: pool`"

@@ -157,8 +157,7 @@ class Engine:
 
     def _period(self, job: Job) -> str:
         """A validation pass within a fit is one report. So is any pass on several ranks, whose batches may differ."""
-        in_evaluation = job.hook.clock == "step" and job.hook.stage != "train"
-        is_one_report = in_evaluation and (self._clock.fitting or job.exchanged)
+        is_one_report = job.hook.in_evaluation_batch and (self._clock.fitting or job.exchanged)
         return "epoch" if is_one_report and job.spec.over == "step" else job.spec.over
 
     def _periods_ended(self, hook: Hook) -> Callable[[Track], bool] | None:

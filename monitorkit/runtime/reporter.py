@@ -78,7 +78,7 @@ class Reporter:
         saved = [
             track
             for track in tracks
-            if self._meets_to_close(track) and not track.is_in_evaluation
+            if self._meets_to_close(track) and not track.job.hook.in_evaluation_batch
             if all(read.probe.kind != "checksums" for read in track.job.reads.values())
         ]
         with plain_math(self._device):
@@ -98,7 +98,9 @@ class Reporter:
 
     def _meets_to_close(self, track: Track) -> bool:
         # In an evaluation another rank may have had a reading although this one had none.
-        return bool(track.job.exchanged) and track.pools_locally and (track.is_open or track.is_in_evaluation)
+        return (
+            bool(track.job.exchanged) and track.pools_locally and (track.is_open or track.job.hook.in_evaluation_batch)
+        )
 
     def _own_period(self, track: Track) -> Collected:
         return track.pooled or self._gatherer.nothing_for(track.job)

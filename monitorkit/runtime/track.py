@@ -34,7 +34,6 @@ class Track:
         self.last_read: int | None = None
         self._device = device
         self.is_open = False
-        self.is_in_evaluation = job.hook.clock == "step" and job.hook.stage != "train"
         self.pooled: Collected = {}
         self._sums: dict[Any, tuple[Tensor, Tensor]] = {}  # the sum and the number of the readings, for `reduce: mean`
         self._histories: dict[str, History] = {}
@@ -88,12 +87,12 @@ class Track:
     @property
     def pools_locally(self) -> bool:
         """Pooled summaries can wait for the end of the period to meet the other ranks'; a mean of readings cannot."""
-        return self.period != "step" and (self.job.spec.reduce == "pool" or self.is_in_evaluation)
+        return self.period != "step" and (self.job.spec.reduce == "pool" or self.job.hook.in_evaluation_batch)
 
     def pool(self, collected: Collected) -> None:
         """Adds a reading to the open period."""
         self.is_open = True
-        if self.job.spec.reduce == "mean" and not (self.job.exchanged and self.is_in_evaluation):
+        if self.job.spec.reduce == "mean" and not (self.job.exchanged and self.job.hook.in_evaluation_batch):
             for key, column in self._measure(collected).items():
                 value, known = self._numbers(column)
                 total, count = self._sums.get(key, (0.0, 0))
