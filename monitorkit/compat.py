@@ -175,9 +175,14 @@ def shards(placement: Any, tensor: Tensor, pieces: int) -> list[Tensor]:
     return placement._split_tensor(tensor, pieces, with_padding=False)[0]
 
 
+def is_a(value: object, class_name: str) -> bool:
+    """By name, since the separate `pytorch_lightning` package has its own copy of each class."""
+    return any(cls.__name__ == class_name for cls in type(value).__mro__)
+
+
 def is_spawned(trainer: Trainer) -> bool:
     """Whether the strategy starts its ranks with `multiprocessing`, as `ddp_spawn` and `ddp_notebook` do."""
-    return any(cls.__name__ == "_MultiProcessingLauncher" for cls in type(trainer.strategy.launcher).__mro__)
+    return is_a(trainer.strategy.launcher, "_MultiProcessingLauncher")
 
 
 class FlatShard:

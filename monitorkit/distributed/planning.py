@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from monitorkit.compat import is_a
 from monitorkit.distributed.topology import Topology, why_needs_whole
 from monitorkit.errors import Fault, abridge
 from monitorkit.plan.job import Job, Plan, Read
@@ -50,7 +51,7 @@ def _differs(job: Job, read: Read, topology: Topology) -> bool:
 
 def _problem(job: Job, read: Read, topology: Topology) -> str | None:
     probe, layers = read.probe, SOURCES[read.probe.source].layers
-    if any(cls.__name__ == "DeepSpeedStrategy" for cls in type(topology.strategy).__mro__):
+    if is_a(topology.strategy, "DeepSpeedStrategy"):
         is_partitioned = layers == "parameter" and any(hasattr(tensor, "ds_id") for tensor in current(read.layers))
         if probe.source in ("grad", "output_grad") or is_partitioned or job.spec.changes_step:
             return (

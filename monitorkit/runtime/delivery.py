@@ -10,13 +10,14 @@ from typing import cast
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import WandbLogger
 
+from monitorkit.compat import is_a
 from monitorkit.config.spec import Config, MonitorSpec
 from monitorkit.incidents.writer import Incidents
 from monitorkit.messages import Messages
 from monitorkit.rules.alarms import Alarms
 from monitorkit.runtime.launch import Launch
 from monitorkit.sinks.base import Report, Sink
-from monitorkit.sinks.loggers import CallbackMetricsSink, LoggerSink, is_a
+from monitorkit.sinks.loggers import CallbackMetricsSink, LoggerSink
 from monitorkit.sinks.tables import ConsoleTables
 from monitorkit.sinks.tensors import TensorFiles
 from monitorkit.sinks.wandb import WandbSink

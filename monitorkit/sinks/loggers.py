@@ -16,11 +16,6 @@ from monitorkit.sinks.base import Histogram, Report, chart_rows
 _MOST_RETURNED = 100
 
 
-def is_a(logger: Logger, class_name: str) -> bool:
-    """By name, since the separate `pytorch_lightning` package has its own copy of each class."""
-    return any(cls.__name__ == class_name for cls in type(logger).__mro__)
-
-
 class LoggerSink:
     def __init__(self, logger: Logger) -> None:
         self.name = type(logger).__name__
@@ -30,7 +25,7 @@ class LoggerSink:
         for step, numbers, histograms in chart_rows(reports):
             if numbers:
                 self._logger.log_metrics(numbers, step=step)
-            if is_a(self._logger, "TensorBoardLogger"):
+            if compat.is_a(self._logger, "TensorBoardLogger"):
                 for key, histogram in histograms.items():
                     _add_histogram(self._logger, key, histogram, step)
 
