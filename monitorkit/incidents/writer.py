@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -23,6 +22,7 @@ from monitorkit.report.evidence import Origin
 from monitorkit.report.origin import find_origin
 from monitorkit.rules.alarms import describe
 from monitorkit.sinks.base import Report
+from monitorkit.sinks.files import write_whole
 from monitorkit.sources.picking import tensors_in
 
 # Spikes and non-finite values are counted apart, so that a noisy start cannot use up the incident that matters.
@@ -102,14 +102,13 @@ class Incidents:
                 "monitors": {spec.name: spec.resolved() for spec in self._config.monitors},
                 **evidence,
             }
-            folder.mkdir(parents=True, exist_ok=True)
             for kept in (batches for at, batches in self._batches if at == step):
                 tensors = {
                     f"{i}.{name}": x.cpu().contiguous() for i, batch in enumerate(kept) for name, x in batch.items()
                 }
-                _write_whole(folder / f"rank{rank}.safetensors", save(tensors))
+                write_whole(folder / f"rank{rank}.safetensors", save(tensors))
             # Last, since readers go by this file.
-            _write_whole(folder / f"rank{rank}.json", json.dumps(incident).encode())
+            write_whole(folder / f"rank{rank}.json", json.dumps(incident).encode())
         except Exception as error:  # whatever ended the run must stay the error that the user sees
             self._messages.once(f"The incident at step {step} could not be written: {type(error).__name__}: {error}")
             return
@@ -141,9 +140,3 @@ class Incidents:
             if frame["step"] == step and frame["source"] == "run":
                 facts |= {name: frame["stats"][name][0] for name in facts if name in frame["stats"]}
         return facts
-
-
-def _write_whole(path: Path, data: bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(data)
-    os.replace(partial, path)

@@ -1,6 +1,5 @@
 """Per-channel vectors and features: safetensors files, and the latest vectors in memory."""
 
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from monitorkit.errors import suggest
 from monitorkit.sinks.base import Report
+from monitorkit.sinks.files import write_whole
 
 VERSION = 1
 
@@ -31,10 +31,7 @@ class TensorFiles:
                 tensors = {f"{layer}/{stat}": t for layer, stats in report.tensors.items() for stat, t in stats.items()}
                 metadata = {"format": f"monitorkit-{job.spec.kind}", "version": VERSION, "step": report.step}
                 path = self._folder / job.spec.kind / (re.sub(r"[^\w.-]", "_", job.label) + ".safetensors")
-                path.parent.mkdir(parents=True, exist_ok=True)
-                partial = path.with_suffix(".partial")
-                partial.write_bytes(save(tensors, {key: str(value) for key, value in metadata.items()}))
-                os.replace(partial, path)
+                write_whole(path, save(tensors, {key: str(value) for key, value in metadata.items()}))
 
 
 class ChannelStore:
