@@ -1,4 +1,6 @@
-"""The names that the writer and the readers of a local record share. `docs/outputs.md` describes the format."""
+"""What the writers and readers of records and incidents share. `docs/outputs.md` describes the record."""
+
+from pathlib import Path
 
 FILE_NAME = "record.jsonl"
 FORMAT = "monitorkit-record"
@@ -7,3 +9,13 @@ VERSION = 1
 INCIDENTS = "incidents"
 INCIDENT_FORMAT = "monitorkit-incident"
 INCIDENT_VERSION = 1
+
+
+def check_header(header: object, file: Path, format: str, newest: int) -> None:
+    """Raises `ValueError` unless the file is of this format, in a version that can be read."""
+    if not isinstance(header, dict) or header.get("format") != format or not isinstance(header.get("version"), int):
+        raise ValueError(f"{file} is not a {format.replace('-', ' ')}.")
+    if header["version"] > newest:
+        raise ValueError(
+            f"{file} has format version {header['version']}, and this monitorkit reads up to {newest}. Upgrade it."
+        )

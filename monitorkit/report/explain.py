@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from monitorkit.record_format import INCIDENT_FORMAT, INCIDENT_VERSION, INCIDENTS
+from monitorkit.record_format import INCIDENT_FORMAT, INCIDENT_VERSION, INCIDENTS, check_header
 from monitorkit.report.load import find_record, lineage
 
 
@@ -66,14 +66,8 @@ def _read(file: Path) -> dict[str, Any]:
     try:
         incident = json.loads(file.read_bytes())
     except ValueError:
-        incident = None
-    if not isinstance(incident, dict) or incident.get("format") != INCIDENT_FORMAT:
-        raise ValueError(f"{file} is not a monitorkit incident.")
-    if incident["version"] > INCIDENT_VERSION:
-        raise ValueError(
-            f"{file} has format version {incident['version']}, and this monitorkit reads up to {INCIDENT_VERSION}. "
-            "Upgrade it."
-        )
+        incident = {}
+    check_header(incident, file, INCIDENT_FORMAT, INCIDENT_VERSION)
     return incident
 
 

@@ -10,7 +10,7 @@ from itertools import islice, pairwise, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from monitorkit.record_format import FILE_NAME, FORMAT, VERSION
+from monitorkit.record_format import FILE_NAME, FORMAT, VERSION, check_header
 
 # A `resume` line precedes all training steps, so only one-off reports can come before it.
 _HEAD = 1000
@@ -85,21 +85,12 @@ def read_lines(record: Path, advance: Advance | None = None) -> Iterator[Line]:
                 except ValueError:
                     continue
                 if not checked:
-                    _check_header(line, record)
+                    check_header(line, record, FORMAT, VERSION)
                     checked = True
                 if isinstance(line, dict):
                     yield line
             if advance:
                 advance(sum(map(len, chunk)))
-
-
-def _check_header(header: object, record: Path) -> None:
-    if not isinstance(header, dict) or header.get("format") != FORMAT or not isinstance(header.get("version"), int):
-        raise ValueError(f"{record} is not a monitorkit record.")
-    if header["version"] > VERSION:
-        raise ValueError(
-            f"{record} has format version {header['version']}, and this monitorkit reads up to {VERSION}. Upgrade it."
-        )
 
 
 def lineage(record: Path) -> list[tuple[Path, float]]:

@@ -289,6 +289,12 @@ def test_wandb_links_the_incident_and_charts_each_monitor_by_depth(tmp_path):
     assert rows == [[depth, x, "l2", record[f"grad_norm/l2/{x}"][9]] for depth, x in enumerate(layers)]
 
 
+def test_an_incident_without_a_version_is_refused_clearly(tmp_path):
+    (tmp_path / "rank0.json").write_text('{"format": "monitorkit-incident"}')
+    with pytest.raises(ValueError, match="is not a monitorkit incident"):
+        explain(tmp_path)
+
+
 def test_a_newer_incident_is_refused_clearly(tmp_path):
     (tmp_path / "rank0.json").write_text('{"format": "monitorkit-incident", "version": 2}')
     with pytest.raises(ValueError, match="Upgrade"):
