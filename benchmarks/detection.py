@@ -23,6 +23,7 @@ from lightning.pytorch.callbacks import SpikeDetection
 from matplotlib.figure import Figure
 
 from monitorkit import MonitorOrchestrator
+from monitorkit.report.load import find_record, read_lines
 from recipes.data import ByteText
 from recipes.gpt import GPT
 
@@ -118,7 +119,7 @@ def train(setting: str, seed: int, folder: str) -> Run:
 
     alarms = {name: spike.step for name, spike in spikes.items() if spike.step is not None}
     assert orchestrator.run_dir is not None
-    for line in map(json.loads, (orchestrator.run_dir / "record.jsonl").read_text().splitlines()):
+    for line in read_lines(find_record(orchestrator.run_dir)):
         if line.get("type") == "firing":
             alarms.setdefault(line["monitor"], line["step"])
     return Run(setting, seed, trainer.callback_metrics["val/loss"].item(), alarms)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from monitorkit.errors import plural
 from monitorkit.report.run import Firings, Run
 from monitorkit.report.series import Series
 
@@ -33,7 +34,7 @@ def _rule(name: str, firings: Firings) -> Finding:
     first, steps = firings.first, firings.steps
     text = f"{name} fired once" if len(steps) == 1 else f"{name} fired {len(steps):,} times up to step {steps[-1]:,}"
     if firings.skipped:
-        text += f" and skipped {firings.skipped:,} step{'s' * (firings.skipped > 1)}"
+        text += f" and skipped {plural(firings.skipped, 'step')}"
     text += (
         f". {'At first, ' * (len(steps) > 1)}{first.get('stat')} of {first.get('group')} was {show(first.get('value'))}"
     )

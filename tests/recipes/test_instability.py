@@ -1,11 +1,11 @@
 """The shipped rules of the `stability` preset, in runs of `recipes/instability.py` with each fault and its remedy."""
 
-import json
 from pathlib import Path
 
 from hydra import compose, initialize_config_dir
 
 import monitorkit
+from monitorkit.report.load import find_record, read_lines
 from recipes.instability import Job, plot, train, worst_layers
 from tests.support.processes import REPO
 from tests.support.training import warnings_in
@@ -22,7 +22,7 @@ def run(*overrides):
     """The final loss, the monitors that fired, and the signals."""
     with initialize_config_dir(str(REPO / "recipes" / "conf"), version_base="1.3"):
         loss, run_dir = train(compose("instability", [*TINY, *overrides]))
-    lines = map(json.loads, (run_dir / "record.jsonl").read_text().splitlines())
+    lines = read_lines(find_record(run_dir))
     fired = {line["monitor"] for line in lines if line.get("type") == "firing"}
     return loss, fired, worst_layers(monitorkit.load(run_dir))
 
