@@ -15,6 +15,7 @@ from monitorkit.incidents.ring import RingTrack
 from monitorkit.report.explain import explain, verdicts
 from monitorkit.report.origin import find_origin
 from tests.support.faults import Scripted, assert_identical, script
+from tests.support.ops import OpLog
 from tests.support.training import ListLogger, Spy, Task, TwoOptimizers, batches, fit, with_scaler
 from tests.support.wandb_file import read_run
 
@@ -268,6 +269,17 @@ def test_the_ring_is_bounded_and_silent_and_incidents_are_limited():
     assert [file.parent.name for file in files] == [f"step-{step:08d}" for step in range(14, 75, 15)]
     assert {frame["step"] for frame in json.loads(files[-1].read_text())["ring"]} == set(range(25, 75))
     assert not logger.rows
+
+
+def test_recording_makes_no_host_read_and_leaves_the_ring_unread(monkeypatch):
+    def reads(monitors):
+        with OpLog() as log:
+            marks = Spy("on_train_batch_end", lambda task: log.ops.count(torch.ops.aten._local_scalar_dense.default))
+            fit(monitors, data=batches(3), callbacks=[marks])
+        return marks.seen[2] - marks.seen[1]
+
+    monkeypatch.setattr(RingTrack, "dump", lambda *_: pytest.fail("the ring was read"))
+    assert reads(recorder()) == reads({})
 
 
 def test_recording_changes_nothing():

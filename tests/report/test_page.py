@@ -145,6 +145,15 @@ def test_an_unreadable_record_gets_a_message_and_no_file(command, dir, message):
     assert not Path("out").exists()
 
 
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_terminal_gets_a_progress_bar(monkeypatch, capsys, is_terminal):
+    monkeypatch.setattr("rich.console.Console.is_terminal", is_terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    write("run", firing(0))
+    report("run")
+    assert ("100%" in capsys.readouterr().err) == is_terminal
+
+
 def test_a_torn_header_gets_a_message():
     write("run").write_text('{"format": "monit')
     with pytest.raises(SystemExit, match="Nothing has been recorded yet in run"):
