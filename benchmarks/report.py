@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measure import MIB, Result
-from monitorkit.record_format import FILE_NAME, FORMAT, VERSION
+from monitorkit.formats import FILE_NAME, FORMAT, VERSION
 
 STEPS, STATS, LAYERS = 10_000, 10, 100
 

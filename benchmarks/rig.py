@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 WARM_UP = 2
 _SERIALS = count()
-_STEP_HOOKS = (
+STEP_HOOKS = (
     "on_train_batch_start",
     "on_before_zero_grad",
     "on_before_backward",
@@ -109,7 +109,7 @@ def preset(name: str, backend: str, *overrides: str) -> MonitorOrchestrator:
 
 def _orchestrator_class() -> type[MonitorOrchestrator]:
     """A new subclass, since a Trainer takes one stateful callback of each. Its steps may not wait for a GPU."""
-    hooks = {hook: syncs_forbidden()(getattr(MonitorOrchestrator, hook)) for hook in _STEP_HOOKS if ON_GPU}
+    hooks = {hook: syncs_forbidden()(getattr(MonitorOrchestrator, hook)) for hook in STEP_HOOKS if ON_GPU}
     return type(f"Orchestrator{next(_SERIALS)}", (MonitorOrchestrator,), hooks)
 
 
@@ -127,8 +127,8 @@ def offline_wandb() -> Iterator[WandbLogger]:
 def fit(module: LightningModule, callbacks: Sequence[Callback], steps: int, data: Any = 0, **options: Any) -> None:
     with tempfile.TemporaryDirectory() as folder:
         quiet: dict[str, Any] = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        quiet["accelerator"] = DEVICE.type
         trainer = Trainer(
-            accelerator=DEVICE.type,
             devices=1,
             max_epochs=1,
             callbacks=list(callbacks),
@@ -159,7 +159,7 @@ def metered(
         return call
 
     for name, callback in callbacks.items():
-        for hook in _STEP_HOOKS:
+        for hook in STEP_HOOKS:
             if getattr(type(callback), hook) is not getattr(Callback, hook):
                 setattr(callback, hook, measured(getattr(callback, hook), readings[name]))
     fit(module, [_Shuffle(), *callbacks.values()], steps, **options)

@@ -8,9 +8,10 @@ from functools import partial
 from benchmarks.measure import Result, host_time
 from benchmarks.rig import Tensors, monitoring, on_gradients, race
 from monitorkit.config.parse import parse_config
+from monitorkit.engine.preflight import checked_plan
 from monitorkit.hooks import STAGES
-from monitorkit.plan.survey import checked_plan
-from monitorkit.sources.readers import Readers
+from monitorkit.loop import Loop
+from monitorkit.sources.base import Sources
 
 STEPS = {300: 200, 3_000: 30, 30_000: 7}  # by the number of tensors
 BLOCK = [(8,)] * 12
@@ -33,7 +34,7 @@ def run(backend: str) -> Iterator[Result]:
     for size, steps in STEPS.items():
         module = Tensors([BLOCK] * (size // len(BLOCK)))
         gc.freeze()  # or a full collection, whose cost is that of the imported libraries, would pass for the plan's
-        compiling[size] = [host_time(partial(checked_plan, config, module, Readers(), STAGES)) for _ in range(5)]
+        compiling[size] = [host_time(partial(checked_plan, config, Sources(Loop(module)), STAGES)) for _ in range(5)]
         gc.unfreeze()
         ours = monitoring(MONITORS, backend, max_keys=MAX_KEYS)
         stepping[size] = race(module, {"ours": ours}, steps, clock=host_time)["ours"]

@@ -5,21 +5,27 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from monitorkit.errors import ConfigError, MonitorError
-    from monitorkit.orchestrator import MonitorOrchestrator
+    from monitorkit.loops.lightning import MonitorOrchestrator
     from monitorkit.report.load import load
+    from monitorkit.sinks.base import Sink
+    from monitorkit.sources.base import Source
+    from monitorkit.stats.catalog import MergeableStat
 
-__all__ = ["ConfigError", "MonitorError", "MonitorOrchestrator", "load"]
+__all__ = ["ConfigError", "MergeableStat", "MonitorError", "MonitorOrchestrator", "Sink", "Source", "load"]
 
 # Imported on first use: the Hydra plugin and the readers of a finished run must not pay for torch.
-_HOMES = {
+_MODULES = {
     "ConfigError": "errors",
+    "MergeableStat": "stats.catalog",
     "MonitorError": "errors",
-    "MonitorOrchestrator": "orchestrator",
+    "MonitorOrchestrator": "loops.lightning",
+    "Sink": "sinks.base",
+    "Source": "sources.base",
     "load": "report.load",
 }
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

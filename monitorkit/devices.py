@@ -1,8 +1,9 @@
-"""Moving small tensors between host and device without waiting for the device."""
+"""What a device can do, and moving small tensors to and from it without waiting for it."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,14 +11,36 @@ from torch import Tensor
 CPU = torch.device("cpu")
 
 
-def home_of(device: torch.device) -> torch.device:
-    """The device that holds the summaries of tensors on `device`. They are float64, which MPS lacks."""
-    return CPU if device.type == "mps" else device
+class Traits(NamedTuple):
+    """How a device differs from others.
+
+    Attributes:
+        is_host: Its values can be read at no cost.
+        has_streams: Events tell when its work is done, which makes non-blocking copies safe. MPS has none.
+        widest: Its widest float. MPS has no float64.
+    """
+
+    is_host: bool
+    has_streams: bool
+    widest: torch.dtype
+
+
+def is_host(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+@cache
+def traits(device: torch.device) -> Traits:
+    has_streams = device.type != "cpu" and hasattr(getattr(torch, device.type, None), "current_stream")
+    try:
+        widest = torch.empty(0, dtype=torch.float64, device=device).dtype
+    except (TypeError, RuntimeError):
+        widest = torch.float32
+    return Traits(is_host(device), has_streams, widest)
 
 
 def move(tensor: Tensor, device: torch.device) -> Tensor:
-    # A copy to the host has to block: nothing else would tell when its values are there.
-    return tensor.to(device, non_blocking=device.type != "cpu")
+    return tensor if tensor.device == device else tensor.to(device, non_blocking=traits(device).has_streams)
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -25,38 +48,91 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def upload(values: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.float64) -> Tensor:
+def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.float64) -> Tensor:
     """A tensor of host values. `torch.tensor(values, device=...)` would synchronise the stream."""
-    pinned = device.type == "cuda" and torch.cuda.is_available()
-    return move(torch.tensor(values, dtype=dtype, device=CPU, pin_memory=pinned), device)
+    tensor = torch.tensor(values, dtype=dtype, device=CPU)
+    return move(tensor.pin_memory() if device.type == "cuda" and torch.cuda.is_available() else tensor, device)
+
+
+def record_event(device: torch.device, enable_timing: bool = False) -> Any:
+    """An event behind the work that is queued on a device with streams."""
+    module = getattr(torch, device.type)
+    event = module.Event(enable_timing=enable_timing)
+    event.record(module.current_stream(device))
+    return event
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    """Applies a function to the tensors in nested lists, dicts and named tuples. A plain tuple is left as it is."""
+    kind = type(tree)
+    if kind is list:
+        return [map_tensors(function, item) for item in tree]
+    if kind is dict:
+        return {key: map_tensors(function, item) for key, item in tree.items()}
+    if hasattr(kind, "_fields"):
+        return kind._make([map_tensors(function, item) for item in tree])
+    return function(tree) if isinstance(tree, Tensor) else tree
 
 
 class Download:
-    """A copy to the host that runs behind the work already queued on the device."""
+    """One copy to the host of all the tensors in a tree. With streams it runs behind the work that is queued."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self._done: torch.cuda.Event | None = None
-        if tensor.is_cuda:
-            self._host = torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU, pin_memory=True)
-            self._host.copy_(tensor, non_blocking=True)
-            self._done = torch.cuda.Event()
-            self._done.record(torch.cuda.current_stream(tensor.device))
+    def __init__(self, tree: Any, device: torch.device, blocking: bool = False) -> None:
+        self._tree = tree
+        self._event = None
+        found: dict[int, Tensor] = {}
+        if not traits(device).is_host:
+            map_tensors(lambda tensor: found.setdefault(id(tensor), tensor), tree)
+        # As bytes, so that one copy serves all dtypes; the widest go first, which keeps each one aligned.
+        remote = [tensor for tensor in found.values() if not traits(tensor.device).is_host]
+        self._tensors = sorted(remote, key=Tensor.element_size, reverse=True)
+        if not self._tensors:
+            return
+        packed = torch.cat([_as_bytes(move(tensor, device)) for tensor in self._tensors])
+        if traits(device).has_streams and not blocking:
+            self._bytes = torch.empty(packed.shape, dtype=torch.uint8, device=CPU, pin_memory=packed.is_cuda)
+            self._bytes.copy_(packed, non_blocking=True)
+            self._event = record_event(device)
         else:
-            self._host = tensor.cpu()
+            self._bytes = packed.cpu()
 
-    @property
-    def deferred(self) -> bool:
-        """Whether `wait` may block. The answer depends on the device's kind alone, so all ranks agree."""
-        return self._done is not None
+    def wait(self) -> None:
+        if self._event is not None:
+            self._event.synchronize()
+            self._event = None
 
-    def wait(self) -> Tensor:
-        if self._done is not None:
-            self._done.synchronize()
-        return self._host
+    def result(self) -> Any:
+        """The same tree, on the host."""
+        if not self._tensors:
+            return self._tree
+        self.wait()
+        chunks = self._bytes.split_with_sizes([tensor.nbytes for tensor in self._tensors])
+        copies = {id(x): chunk.view(x.dtype).view(x.shape) for x, chunk in zip(self._tensors, chunks, strict=True)}
+        return map_tensors(lambda tensor: copies.get(id(tensor), tensor), self._tree)
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    flat = tensor if tensor.dim() == 1 else tensor.reshape(-1)
+    return (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
+
+
+def alike(tensors: Sequence[Tensor | None]) -> list[list[int]]:
+    """The indices of the tensors that can go to one multi-tensor op together."""
+    groups: dict[object, list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        if tensor is not None:
+            groups.setdefault((tensor.device, tensor.dtype, type(tensor)), []).append(index)
+    return list(groups.values())
+
+
+def plain_math(device: torch.device) -> AbstractContextManager[Any]:
+    """Shields monitor arithmetic from the autograd, inference and autocast modes that a hook may run under."""
+    if torch.is_inference_mode_enabled() or torch.is_autocast_enabled(device.type):
+        return _outside_all_modes(device)
+    return torch.no_grad() if torch.is_grad_enabled() else nullcontext()
 
 
 @contextmanager
-def plain_math(device: torch.device) -> Iterator[None]:
-    """Shields monitor arithmetic from the autograd, inference and autocast modes that a hook may run under."""
+def _outside_all_modes(device: torch.device) -> Iterator[None]:
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
         yield

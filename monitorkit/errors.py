@@ -7,6 +7,8 @@ from difflib import get_close_matches
 
 @dataclass(frozen=True)
 class Fault:
+    """A value in the config, by its path, and what is wrong with it."""
+
     path: str
     value: object
     problem: str

@@ -1,4 +1,4 @@
-"""Lightning's callback hooks, and what drives the schedule at each."""
+"""The points in a run at which monitors can read. They carry the names of Lightning's callback hooks."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,9 +8,10 @@ STAGES = ("train", "validate", "test", "predict")
 _PREFIXES = {"train": "on_train", "validate": "on_validation", "test": "on_test", "predict": "on_predict"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Hook:
-    """
+    """A point in a run, and what drives the schedule there.
+
     Attributes:
         stage: The loop that calls the hook, if only one does.
         clock: What `every`, `start` and `stop` count there. A `once` hook always runs.
@@ -31,6 +32,12 @@ class Hook:
     @cached_property
     def in_evaluation_batch(self) -> bool:
         return self.stage != "train" and self.clock == "step"
+
+    @cached_property
+    def event(self) -> str:
+        """The name without its stage, such as `batch_end`; empty for a hook that not every stage has."""
+        prefix = f"{_PREFIXES.get(self.stage or '')}_"
+        return self.name.removeprefix(prefix) if self.name.startswith(prefix) else ""
 
 
 def hook_name(stage: str, event: str) -> str:

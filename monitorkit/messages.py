@@ -1,11 +1,11 @@
 """How monitorkit speaks to the user, and what becomes of an observer's failure."""
 
 import logging
-from collections.abc import Hashable, Iterable, Iterator
-from contextlib import contextmanager
+import math
+import time
+from collections.abc import Callable, Hashable
 
-from monitorkit.errors import FailedAssertion, MonitorError
-from monitorkit.plan.job import Job
+from monitorkit.errors import FailedAssertion, MonitorError, plural
 
 log = logging.getLogger("monitorkit")
 
@@ -13,7 +13,7 @@ _MOST_LAYERS_NAMED = 3
 
 
 class Messages:
-    """Says each thing once per run."""
+    """The warnings of one run, each said once."""
 
     def __init__(self, on_error: str) -> None:
         self._raises = on_error == "raise"
@@ -40,33 +40,29 @@ class Messages:
     def has_failed(self, monitor: str) -> bool:
         return any(name == monitor for name, _ in self._failed_layers)
 
-    def job_failed(self, jobs: Iterable[Job], error: Exception, layer: str | None = None) -> None:
+    def monitor_failed(self, monitor: str, is_guard: bool, error: Exception, layer: str | None = None) -> None:
         """A guard's failure always ends the run: training must not go on as if it were protected."""
-        for spec in (job.spec for job in jobs):
-            who = f"Monitor {spec.name}, reading {layer}," if layer else f"Monitor {spec.name}"
-            named = self._failed_layers.setdefault((spec.name, type(error)), set())
-            is_fatal = spec.rule is not None and spec.rule.is_guard
-            if (
-                layer
-                and layer not in named
-                and len(named) >= _MOST_LAYERS_NAMED
-                and not isinstance(error, MonitorError)
-            ):
-                who = f"Monitor {spec.name}, reading further layers,"
-            elif layer:
-                named.add(layer)
-            self.failed(who, error, fatal=is_fatal)
+        named = self._failed_layers.setdefault((monitor, type(error)), set())
+        if layer and (len(named) < _MOST_LAYERS_NAMED or isinstance(error, MonitorError)):
+            named.add(layer)
+        reading = f", reading {layer if layer in named else 'further layers'}," if layer else ""
+        self.failed(f"Monitor {monitor}{reading}", error, fatal=is_guard)
 
-    @contextmanager
-    def guarding(self, who: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.failed(who, error)
 
-    @contextmanager
-    def guarding_jobs(self, jobs: Iterable[Job]) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.job_failed(jobs, error)
+class RateLimit:
+    """A filter that lets one message per monitor and kind of event through in any span of `gap` seconds."""
+
+    def __init__(self, gap: float, clock: Callable[[], float] = time.monotonic) -> None:
+        self._gap = gap
+        self._clock = clock
+        self._last: dict[tuple[str, object], float] = {}
+        self.held_back: dict[str, int] = {}
+
+    def admit(self, monitor: str, text: str, kind: object = None) -> str | None:
+        now = self._clock()
+        if now - self._last.get((monitor, kind), -math.inf) < self._gap:
+            self.held_back[monitor] = self.held_back.get(monitor, 0) + 1
+            return None
+        self._last[monitor, kind] = now
+        more = self.held_back.pop(monitor, 0)
+        return f"{text} It fired {plural(more, 'more time')} since the last message." if more else text

@@ -3,9 +3,8 @@
 import re
 from pathlib import Path
 
-from monitorkit.config.rule import ACTIONS
+from monitorkit.catalog import ACTIONS, ROLES, SOURCES
 from monitorkit.paths import CONF_DIR
-from monitorkit.sources.catalog import ROLES, SOURCES
 from monitorkit.stats.catalog import FAMILIES, HISTORIES, NAMED, Fact
 
 

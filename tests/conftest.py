@@ -8,8 +8,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
 
-from monitorkit.devices import Download
-from monitorkit.runtime import outbox
+from tests.support import simulated
 
 
 @pytest.fixture(autouse=True)
@@ -18,20 +17,7 @@ def _in_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def transfers(monkeypatch):
-    """Makes the CPU behave like an accelerator, and lists when each copy starts and is waited for."""
-    events = []
-
-    class Slow(Download):
-        deferred = True
-
-        def __init__(self, tensor):
-            super().__init__(tensor)
-            events.append("start")
-
-        def wait(self):
-            events.append("wait")
-            return super().wait()
-
-    monkeypatch.setattr(outbox, "Download", Slow)
-    return events
+def device():
+    """The simulated accelerator, with float64 and streams as a GPU has."""
+    with simulated.simulation() as simulation:
+        yield simulation

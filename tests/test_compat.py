@@ -1,31 +1,37 @@
-"""Each private name in `compat` still exists and still means what monitorkit takes it to."""
+"""Each private name in `compat` and `loops.trainer` still exists and still means what monitorkit takes it to."""
 
+import pytest
 import torch
 from lightning.pytorch.loggers import WandbLogger
 from torch.distributed.tensor import Shard
 from torchmetrics import MeanMetric
 
 from monitorkit import compat
+from monitorkit.loops.trainer import CallbackMetrics, TrainerLoop, wandb_sink
+from monitorkit.plan.layers import Layer
 from tests.support.ops import OpLog
 from tests.support.training import Spy, Task, batches, loader, make_trainer
 
 
 def test_foreach_norm_accumulates_in_float64():
-    (norm,) = compat.foreach_norm([torch.full((4,), 2.0**100)], 2)
+    (norm,) = compat.foreach("norm", [torch.full((4,), 2.0**100)], 2, dtype=torch.float64)
     assert norm.item() == 2.0**101
 
 
 def test_step_and_accumulation():
-    spy = Spy(
-        "on_after_backward", lambda task: (compat.logger_step(task.trainer), compat.is_accumulating(task.trainer))
-    )
+    def look(task):
+        loop = TrainerLoop(task.trainer, task)
+        return loop.step(), loop.is_accumulating()
+
+    spy = Spy("on_after_backward", look)
     make_trainer(spy, accumulate_grad_batches=2).fit(Task(), loader(batches(3)))
     assert spy.seen == [(0, True), (0, False), (1, False)]
 
 
 def test_callback_metrics():
     trainer = make_trainer()
-    assert compat.callback_metrics(trainer) is trainer.callback_metrics
+    CallbackMetrics(trainer).log(0, {"x": 2.0})
+    assert trainer.callback_metrics == {"x": 2}
 
 
 def test_is_unscaled():
@@ -38,9 +44,8 @@ def test_is_unscaled():
 
 
 def test_wandb_names():
-    assert compat.wandb_key(WandbLogger(prefix="a"), "b") == "a-b"
-    assert compat.wandb_axis(WandbLogger()) == "trainer/global_step"
-    assert compat.wandb_axis(WandbLogger(sync_tensorboard=True)) == "global_step"
+    sinks = [wandb_sink(WandbLogger(**options)) for options in ({"prefix": "a"}, {"sync_tensorboard": True})]
+    assert [(sink._prefix, sink._axis) for sink in sinks] == [("a-", "trainer/global_step"), ("", "global_step")]
 
 
 def test_in_backward():
@@ -75,8 +80,8 @@ def test_compiled_code_sees_a_late_hook():
 
 def test_foreach_updates():
     tensors = [torch.zeros(2)]
-    compat.foreach_copy(tensors, [torch.ones(2)])
-    compat.foreach_scale(tensors, torch.tensor(3.0))
+    compat.foreach("copy_", tensors, [torch.ones(2)])
+    compat.foreach("mul_", tensors, torch.tensor(3.0))
     assert tensors[0].tolist() == [3, 3]
 
 
@@ -97,45 +102,77 @@ def test_takes_found_inf_and_overflow_flags():
     assert [flag.item() for flag in flags()] == [1]
 
 
-def test_watching_log_calls():
-    seen, metric = [], MeanMetric()
-    metric(3.0)
-    trainer = make_trainer(Spy("on_train_batch_end", lambda task: task.log("x", 2.0)))
-    with compat.watching_log_calls(trainer, lambda name, value: seen.append((name, compat.step_value(value)))):
-        trainer.fit(Task(), loader(batches(1)))
-    assert (seen, compat.step_value(metric)) == ([("x", 2)], 3)
+def fitting(trainer, task):
+    trainer.state.fn = "fit"
+    return TrainerLoop(trainer, task)
+
+
+def test_watching_metrics():
+    seen, task = [], Task()
+    task.metric = MeanMetric()
+
+    def log(task):
+        task.metric(3.0)
+        task.log("x", 2.0)
+        task.log("y", task.metric)
+
+    trainer = make_trainer(Spy("on_train_batch_end", log))
+    with fitting(trainer, task).watching_metrics(lambda *logged: seen.append(logged)):
+        trainer.fit(task, loader(batches(1)))
+    assert seen == [("x", 2), ("y", 3)]
 
 
 def test_watching_fetches():
-    trainer, fetches = make_trainer(), []
-    with compat.watching_fetches(trainer, lambda: fetches.append(trainer.global_step)):
-        trainer.fit(Task(), loader(batches(3)))
+    trainer, task, fetches = make_trainer(), Task(), []
+    with fitting(trainer, task).watching_fetches(lambda: fetches.append(trainer.global_step)):
+        trainer.fit(task, loader(batches(3)))
     assert fetches == [0, 1, 2]
 
 
 def test_registered():
     norm = torch.nn.BatchNorm1d(1)
-    assert compat.registered(norm, "weight") is norm.weight
-    assert compat.registered(norm, "running_var") is norm.running_var
-    assert compat.registered(norm, "eps") is None
+    weight, variance, eps = compat.registered([Layer("", norm, name) for name in ("weight", "running_var", "eps")])
+    assert (weight is norm.weight, variance is norm.running_var, eps) == (True, True, None)
 
 
-def test_is_spawned():
-    spawned = [compat.is_spawned(make_trainer(strategy=name, devices=2)) for name in ("ddp_spawn", "ddp")]
-    assert spawned == [True, False]
+def test_an_in_place_op_on_a_view_raises_the_version():
+    x = torch.ones(2)
+    before = compat.version(x)
+    x[:1].add_(1)
+    assert compat.version(x) > before
+
+
+def test_a_spawned_rank_returns_few_metrics():
+    def returned(strategy):
+        sink = CallbackMetrics(trainer := make_trainer(strategy=strategy, devices=2))
+        sink.log(0, dict.fromkeys(map(str, range(200)), 1.0))
+        sink.close()
+        return len(trainer.callback_metrics)
+
+    assert [returned("ddp_spawn"), returned("ddp")] == [100, 200]
 
 
 def test_a_placement_splits_a_tensor_into_its_shards():
     assert [x.tolist() for x in compat.shards(Shard(0), torch.arange(5), 4)] == [[0, 1], [2, 3], [4], []]
 
 
-def test_a_hook_keeps_its_options_and_can_be_removed_under_a_steady_key():
+def test_module_hooks_come_and_go_under_steady_keys():
     module, calls = torch.nn.Identity(), []
+    hooks = [compat.ModuleHook(module, lambda *args, name=name: calls.append((name, len(args))), True) for name in "ab"]
     for _ in range(2):
-        hooks = [module.register_forward_pre_hook(lambda *args: calls.append(len(args)), with_kwargs=x) for x in (1, 0)]
-        assert [compat.with_steady_key(handle).id for handle in hooks] == [-1, -2]
+        for hook in hooks:
+            hook.attach()
+        assert list(module._forward_pre_hooks) == [-1, -2]
         module(0)
-        for handle in hooks:
-            handle.remove()
+        for hook in hooks:
+            hook.detach()
     module(0)
-    assert calls == [3, 2, 3, 2]
+    assert calls == [("a", 3), ("b", 3)] * 2
+
+
+def test_a_module_hook_can_be_called_after_an_error():
+    module, calls = torch.nn.Linear(1, 1), []
+    compat.ModuleHook(module, lambda *args: calls.append(1), is_pre=False, always_call=True).attach()
+    with pytest.raises(TypeError):
+        module(None)
+    assert calls == [1]

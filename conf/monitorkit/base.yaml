@@ -16,3 +16,4 @@ callbacks:
     on_error: warn
     dry_run: false
     save_batch: false
+    sinks: []

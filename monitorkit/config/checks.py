@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 
+from monitorkit.catalog import ROLES, SOURCES, find_source
 from monitorkit.config.expression import Expression, Term
 from monitorkit.config.rule import check_rule
 from monitorkit.config.spec import MonitorSpec
 from monitorkit.errors import Fault, suggest
 from monitorkit.hooks import HOOKS
-from monitorkit.sources.catalog import ATTENTION_STATS, ROLES, SOURCES
 from monitorkit.stats.catalog import STATS, DistributionStat, Fact, Feature, Finding, Label, Stat
 
 
 def check_monitor(spec: MonitorSpec) -> Iterator[Fault]:
-    yield from _check_sources(spec)
+    yield from _check_hooks(spec)
+    yield from _check_fields_apply(spec)
     yield from _check_stats(spec)
     yield from _check_schedule(spec)
     if "ring" in spec.to and not _fits_ring(spec):
@@ -27,7 +28,9 @@ def check_monitor(spec: MonitorSpec) -> Iterator[Fault]:
 
 def _fits_ring(spec: MonitorSpec) -> bool:
     def is_plain(stat: Expression) -> bool:
-        is_number = stat.stat.name in STATS or (spec.source == "run" and not stat.stat.name.endswith("_secs"))
+        name, source = stat.stat.name, spec.source_info
+        is_run_fact = source.layers == "whole" and not source.selects and name in source.facts
+        is_number = name in STATS or (is_run_fact and not name.endswith("_secs"))
         return is_number and "flow_" not in stat.key and not (stat.history or stat.terms[1:] or stat.terms[0].source)
 
     in_steps = all(HOOKS[hook].in_training_batch for hook in spec.hook)
@@ -35,44 +38,44 @@ def _fits_ring(spec: MonitorSpec) -> bool:
     return in_steps and not extras and all(map(is_plain, spec.stats))
 
 
-def _check_sources(spec: MonitorSpec) -> Iterator[Fault]:
+def _check_hooks(spec: MonitorSpec) -> Iterator[Fault]:
     others = [term.source for stat in spec.measured for term in stat.terms if term.source]
-    for source in (SOURCES[name] for name in dict.fromkeys([spec.source, *others])):
-        for hook in spec.hook:
-            # In a table, gradients that do not exist yet are blank.
-            is_blank = (
-                source.name == "grad"
-                and "table" in spec.to
-                and not any(isinstance(x.stat, Finding) for x in spec.stats)
-            )
-            if hook in source.hooks or is_blank:
-                continue
-            if spec.stage and SOURCES[spec.source].layers == "module":
+    has_blanks = "table" in spec.to and not any(isinstance(stat.stat, Finding) for stat in spec.stats)
+    for source in map(find_source, dict.fromkeys([spec.source, *others])):
+        if has_blanks and source.is_weight_gradient:
+            continue  # in a table, gradients that do not exist yet are blank
+        for hook in (hook for hook in spec.hook if hook not in source.hooks):
+            if spec.stage and spec.source_info.tap:
                 yield Fault(spec.path("stage"), HOOKS[hook].stage, f"{source.name} exists only in stage train")
             else:
                 problem = f"{source.name} does not exist at this hook. It does at: {', '.join(source.hooks)}."
                 yield Fault(spec.path("hook"), hook, problem)
-    if spec.source == "attention":
+
+
+def _check_fields_apply(spec: MonitorSpec) -> Iterator[Fault]:
+    source = spec.source_info
+    if source.own_stats:
         for name, value in {"select": spec.select[0], "transform": spec.transform}.items():
             if value is not None:
-                yield Fault(spec.path(name), str(value), "does not apply to attention")
+                yield Fault(spec.path(name), str(value), f"does not apply to {source.name}")
         if spec.channel_dim not in (None, -1, "auto") or (spec.channel_dim and any(x.terms[1:] for x in spec.stats)):
-            yield Fault(spec.path("channel_dim"), spec.channel_dim, "for max_logit or entropy per head, write -1")
-    if spec.trainable is not None and SOURCES[spec.source].layers != "parameter":
+            problem = f"for {' or '.join(source.own_stats)} per head, write -1"
+            yield Fault(spec.path("channel_dim"), spec.channel_dim, problem)
+    if spec.trainable is not None and source.layers != "parameter":
         yield Fault(spec.path("trainable"), spec.trainable, f"applies to parameters, which {spec.source} does not read")
-    if SOURCES[spec.source].layers == "whole":
+    if source.layers == "whole":
         unused = {"layers": spec.layers, "exclude": spec.exclude, "types": spec.types, "transform": spec.transform}
         for name in (name for name, value in unused.items() if value):
             yield Fault(spec.path(name), spec.resolved()[name], f"{spec.source} has no layers or tensors")
         if spec.group_by != ("total",):
             yield Fault(spec.path("group_by"), spec.resolved()["group_by"], f"{spec.source} has only the group total")
-    if SOURCES[spec.source].layers != "module":
-        patterns = [pattern.pattern for pattern in (*spec.layers, *spec.exclude)]
+    if not source.tap:
+        roles = [pattern.pattern for pattern in (*spec.layers, *spec.exclude) if pattern.pattern in ROLES]
         written = {
-            "select": None if spec.source in ("metric", "optimizer_state") else spec.select[0],
+            "select": None if source.selects else spec.select[0],
             "mask": spec.mask,
             "stage": next(iter(spec.stage), None),
-            "layers": next((pattern for pattern in patterns if pattern in ROLES), None),
+            "layers": roles[0] if roles and source.layers != "module" else None,
         }
         for field, value in written.items():
             if value is not None:
@@ -97,7 +100,7 @@ def _problem_with(stat: Expression, spec: MonitorSpec) -> str | None:
             return "this is text, not a number: it has no quotient, history or mean"
         if spec.to == ("charts",):
             return "text cannot be charted; add `to: table`"
-        if Finding in kinds and SOURCES[spec.source].layers != "parameter":
+        if Finding in kinds and spec.source_info.layers != "parameter":
             return "findings are about parameters; use `source: param`"
     if any(term.stat.name == "moved" for term in stat.terms) and (
         spec.over == "step" or spec.reduce != "pool" or spec.kind != "numbers"
@@ -117,9 +120,12 @@ def _problem_with(stat: Expression, spec: MonitorSpec) -> str | None:
 
 
 def _problem_with_term(term: Term, spec: MonitorSpec) -> str | None:
-    source = SOURCES[term.source or spec.source]
-    if (source.name == "attention") != (term.stat.name in ATTENTION_STATS):
-        return f"the source attention has the stats {' and '.join(ATTENTION_STATS)}, and no other source has them"
+    source = find_source(term.source or spec.source)
+    for other in (other for other in SOURCES.values() if other.own_stats):
+        if (source is other) != (term.stat.name in other.own_stats and not term.stat.path):
+            return (
+                f"the source {other.name} has the stats {' and '.join(other.own_stats)}, and no other source has them"
+            )
     if term.stat.name not in source.facts:
         if source.layers == "whole" and source.facts:
             return f"{source.name} has no elements to take a stat of. {suggest(term.stat.name, source.facts)}"
@@ -128,9 +134,8 @@ def _problem_with_term(term: Term, spec: MonitorSpec) -> str | None:
             return f"this is a fact of the source {owner}; write {owner}.{term.stat.name}"
     elif isinstance(term.stat, Fact) and term.stat.hooks and not {*spec.hook} <= {*term.stat.hooks}:
         return f"{term.stat.name} is known only at: {', '.join(term.stat.hooks)}."
-    if source.name in ("metric", "optimizer_state") and (spec.source != source.name or spec.select[0] is None):
-        what = "logged metric" if source.name == "metric" else "state's entry, such as exp_avg_sq,"
-        return f"name the {what} with `select`, in a monitor whose source is {source.name}"
+    if source.selects and (spec.source != source.name or spec.select[0] is None):
+        return f"name the {source.selects} with `select`, in a monitor whose source is {source.name}"
     return None
 
 

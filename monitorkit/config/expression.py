@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+from monitorkit.catalog import SOURCES
 from monitorkit.config.functions import UserFunction, UserStat
 from monitorkit.errors import suggest
-from monitorkit.sources.catalog import SOURCES
 from monitorkit.stats.catalog import HISTORIES, NAMED, BaseStat, find_stat
 
 
@@ -29,8 +29,8 @@ class Expression:
     history: str | None = None
 
     def __str__(self) -> str:
-        module = f"{str(self.stat.function).partition(':')[0]}:" if isinstance(self.stat, UserStat) else ""
-        return module + self._name
+        path = str(self.stat.function) if isinstance(self.stat, UserStat) else self.stat.path
+        return f"{path.partition(':')[0]}:{self._name}" if path else self._name
 
     @property
     def _name(self) -> str:
@@ -51,7 +51,8 @@ class Expression:
 
 
 def parse_expression(entry: object, siblings: Iterable[object] = ()) -> Expression:
-    """
+    """An entry of `stats`, or the `stat` of a rule.
+
     Args:
         siblings: The monitor's stats as written. The functions among them can be referred to by their bare names.
     """
@@ -77,7 +78,8 @@ def _parse_terms(text: str, siblings: Iterable[object]) -> tuple[Term, ...]:
     if ":" in text:
         module, _, name = text.partition(":")
         name, _, entry = name.partition(".")
-        return (Term(UserStat.of(UserFunction.named(f"{module}:{name}"), entry or None)),)
+        path = f"{module}:{name}"
+        return (Term(find_stat(path) or UserStat.of(UserFunction.named(path), entry or None)),)
     parts = text.lower().replace("_over_", "/").split("/")
     if len(parts) > 2:
         raise ValueError("a quotient has two parts, such as rms/param.rms")
@@ -90,6 +92,8 @@ def _parse_terms(text: str, siblings: Iterable[object]) -> tuple[Term, ...]:
                 stat = parse_expression(sibling).stat
                 if isinstance(stat, UserStat) and stat.function.name == name:
                     return (Term(UserStat.of(stat.function, entry or None)),)
+                if stat.path and stat.name == text:
+                    return (Term(stat),)
         raise
 
 

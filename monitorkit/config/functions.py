@@ -2,27 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 
-from monitorkit.errors import FailedAssertion, suggest
+from monitorkit.errors import FailedAssertion
+from monitorkit.paths import import_object
 from monitorkit.stats.catalog import BaseStat
 
 
 @dataclass(frozen=True)
 class UserFunction:
+    """A function of one tensor, which can change neither that tensor nor the random generators."""
+
     function: Callable[[Any], Any]
 
     @classmethod
     def named(cls, path: str) -> "UserFunction":
-        module_name, _, name = path.strip().partition(":")
-        try:
-            module = import_module(module_name)
-        except Exception as error:
-            raise ValueError(f"cannot import {module_name} ({type(error).__name__}: {error})") from None
-        if not callable(function := getattr(module, name, None)):
-            others = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-            raise ValueError(f"{module_name} has no function {name}. {suggest(name, others, 8)}")
+        if not callable(function := import_object(path, "function")):
+            raise ValueError(f"{path} is no function")
         return cls(function)
 
     @property
@@ -38,7 +34,7 @@ class UserFunction:
 
         try:
             # Neither an in-place op nor a random draw in the function may change the training.
-            with torch.random.fork_rng([tensor.device] if tensor.is_cuda else []):
+            with torch.random.fork_rng([] if tensor.is_cpu else [tensor.device], device_type=tensor.device.type):
                 return self.function(tensor.clone())
         except AssertionError as error:
             raise FailedAssertion(
@@ -48,7 +44,8 @@ class UserFunction:
 
 @dataclass(frozen=True)
 class UserStat(BaseStat):
-    """
+    """What a user's function returns for each tensor.
+
     Attributes:
         entry: The one name to take from the mapping that the function returns.
     """

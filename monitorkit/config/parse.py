@@ -6,19 +6,38 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hydra.utils import instantiate
+
+from monitorkit.catalog import ACTIONS, DESTINATIONS, ROLES, SOURCES, find_source
 from monitorkit.config import values
 from monitorkit.config.checks import check_monitor
 from monitorkit.config.expression import Expression, parse_expression
 from monitorkit.config.functions import UserFunction, UserStat
-from monitorkit.config.rule import ACTIONS, BEFORE_THE_STEP, mapping, parse_rule
+from monitorkit.config.rule import BEFORE_THE_STEP, mapping, parse_rule
 from monitorkit.config.spec import KEYED_LISTS, Config, MonitorSpec, Options
 from monitorkit.config.values import Parser, choice, integer, several
 from monitorkit.errors import Fault, suggest
 from monitorkit.hooks import HOOKS, STAGES, hook_name
-from monitorkit.paths import CONF_DIR
-from monitorkit.sources.catalog import ROLES, SOURCES
+from monitorkit.paths import CONF_DIR, import_object
 
 GROUPINGS = ("total", "block", "module", "tensor")
+
+
+def _source(value: Any) -> str:
+    return find_source(str(value).strip()).name if ":" in str(value) else choice("source", SOURCES)(value)
+
+
+def _sinks(value: Any) -> tuple[Any, ...]:
+    """Each is an import path, a node with a `_target_`, or what Hydra has made of one."""
+    sinks = []
+    for entry in value if values.is_list(value) else [value]:
+        if isinstance(entry, Mapping):
+            entry = instantiate(entry)
+        sink = import_object(entry, "sink")() if isinstance(entry, str) else entry
+        if isinstance(sink, type) or not hasattr(sink, "link_incident"):
+            raise ValueError("expected `module:Class` or a `_target_`, which makes a subclass of monitorkit.Sink")
+        sinks.append(sink)
+    return tuple(sinks)
 
 
 def _grouping(value: Any) -> str | re.Pattern[str]:
@@ -70,7 +89,7 @@ def _stage(value: Any) -> str:
 
 
 MONITOR_FIELDS: dict[str, Parser[Any]] = {
-    "source": choice("source", SOURCES),
+    "source": _source,
     "stats": _stats,
     "select": several(values.text, required=True),
     "transform": _transform,
@@ -94,7 +113,7 @@ MONITOR_FIELDS: dict[str, Parser[Any]] = {
     "window": integer(1),
     "when": mapping,
     "then": several(choice("action", ACTIONS)),
-    "to": several(choice("destination", ("charts", "table", "file", "ring")), required=True),
+    "to": several(choice("destination", DESTINATIONS), required=True),
     "on_change": values.boolean,
 }
 
@@ -106,6 +125,7 @@ _OPTIONS: dict[str, Parser[Any]] = {
     "on_error": choice("policy", ("warn", "raise")),
     "save_batch": values.boolean,
     "dry_run": values.boolean,
+    "sinks": _sinks,
 }
 
 
@@ -152,24 +172,23 @@ def _parse_monitor(name: str, raw: object, options: Options, faults: list[Fault]
     fields["listed"] = frozenset(key for key in KEYED_LISTS if key in fields and values.is_list(raw[key]))
     fields.setdefault("stats", ())
     rule = fields["rule"] = parse_rule(fields, raw["stats"] if fields["stats"] else (), path, faults)
-    source = SOURCES[fields["source"]]
+    source = find_source(fields["source"])
     # A guard has to read before the step.
     train_hook = (
         "on_before_optimizer_step"
         if rule and rule.changes_step and BEFORE_THE_STEP[0] in source.hooks
         else source.hooks[0]
     )
-    if source.layers == "module":
+    if source.tap:
         if "hook" in fields:
             faults.append(Fault(f"{path}.hook", raw["hook"], "activations are read as they appear; choose a `stage`"))
         fields["hook"] = tuple(
             train_hook if stage == "train" else hook_name(stage, "batch_end")
             for stage in fields.setdefault("stage", ("train",))
         )
-    if source.name == "update":
-        fields.setdefault("trainable", True)
-    if source.name == "attention" and "types" not in fields:
-        fields.setdefault("layers", (re.compile("@attention"),))
+    for field, default in source.defaults.items():
+        if not (field == "layers" and "types" in fields):  # either one chooses the layers
+            fields.setdefault(field, MONITOR_FIELDS[field](default))
     hooks = fields.setdefault("hook", (train_hook,))
     looks_always = (
         rule is not None

@@ -17,15 +17,6 @@ from monitorkit.stats.catalog import Finding, Label, Stat, size_degree
 if TYPE_CHECKING:
     from monitorkit.config.spec import MonitorSpec
 
-ACTIONS = {
-    "warn": "log a warning",
-    "alert": "also send a W&B alert",
-    "skip_step": "leave the weights and the optimizer's state as they are",
-    "clip": "scale the gradients down to the threshold",
-    "incident": "write what the flight recorder holds, and where the trouble began",
-    "stop": "end the run cleanly",
-    "raise": "raise MonitorError",
-}
 BEFORE_THE_STEP = (
     "on_before_optimizer_step",
     "on_after_backward",
@@ -48,7 +39,8 @@ WHEN_FIELDS: dict[str, values.Parser[Any]] = {
 
 @dataclass(frozen=True)
 class RuleSpec:
-    """
+    """A monitor's `when` and `then`. `docs/rules.md` explains the fields.
+
     Attributes:
         stat: The key of the stat that is tested.
     """
@@ -151,7 +143,8 @@ def _why_not_clip(spec: MonitorSpec, rule: RuleSpec) -> str | None:
         and isinstance(stat.stat, Stat)
         and size_degree(stat.stat.name)
     )
-    if spec.source != "grad" or spec.transform or not stat or not is_own_size or stat.history in ("avg", "ema"):
+    reads_gradients = spec.source_info.is_weight_gradient and not spec.transform
+    if not reads_gradients or not stat or not is_own_size or stat.history in ("avg", "ema"):
         return "clip needs a size of the gradients, such as l2 or absmax, or its _ratio or _zscore"
     if "total" not in spec.group_by or rule.group is not None:
         return "clip tests the group `total`: put it in group_by, and leave out `when.group`"

@@ -1,11 +1,12 @@
 """The validated form of a config."""
 
-import math
 import re
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+from monitorkit.catalog import SourceInfo, find_source
 from monitorkit.config.expression import Expression, parse_expression
 from monitorkit.config.functions import UserFunction
 from monitorkit.config.rule import RuleSpec
@@ -52,6 +53,10 @@ class MonitorSpec:
     rule: RuleSpec | None = None
     listed: frozenset[str] = frozenset()
 
+    @property
+    def source_info(self) -> SourceInfo:
+        return find_source(self.source)
+
     @cached_property
     def kind(self) -> str:
         """What the stats are: `numbers`, per-channel vectors (`channels`) or whole tensors (`features`)."""
@@ -84,6 +89,10 @@ class MonitorSpec:
     def changes_step(self) -> bool:
         return self.rule is not None and self.rule.changes_step
 
+    @property
+    def is_guard(self) -> bool:
+        return self.rule is not None and self.rule.is_guard
+
     def expression(self, key: str) -> Expression | None:
         return next((stat for stat in self.stats if stat.key == key), None)
 
@@ -91,14 +100,6 @@ class MonitorSpec:
     def tested(self) -> Expression | None:
         """The stat that the rule tests; `None` without a rule, or for a digest of channels."""
         return self.expression(self.rule.stat) if self.rule else None
-
-    def next_due(self, n: int) -> float:
-        """The first step from `n` on that is due: `start`, then those that Lightning logs."""
-        due = self.start if n <= self.start else n + -(n + 1) % self.every
-        return due if self.stop is None or due < self.stop else math.inf
-
-    def is_logged(self, n: int) -> bool:
-        return n == self.start or (n + 1) % self.log_every == 0
 
     def at(self, hook: Hook) -> "MonitorSpec":
         if hook.clock == "epoch" and self.every != self.epoch_every:
@@ -132,6 +133,8 @@ def _plain(value: object) -> object:
 
 @dataclass(frozen=True)
 class Options:
+    """The orchestrator's own arguments."""
+
     dir: Path | None = None
     backend: str = "auto"
     every: int = 10
@@ -139,6 +142,7 @@ class Options:
     on_error: str = "warn"
     dry_run: bool = False
     save_batch: bool = False
+    sinks: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,19 @@
 """Pooling a hook's readings across ranks, in a layout that does not depend on what happened on any of them."""
 
+import math
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from monitorkit.config.functions import UserStat
 from monitorkit.devices import upload
-from monitorkit.distributed.reduce import all_max, all_merge
 from monitorkit.plan.job import BLAME, RANK, Job, Read, read_key
-from monitorkit.sources.catalog import SOURCES
 from monitorkit.stats.distribution import BUCKETS
-from monitorkit.stats.summary import Summary, empty, peaks
+from monitorkit.stats.summary import Summary, empty, finish, peaks, terms
 
 # A module's widths are agreed on in a table with a slot per remainder by the prime 61, and one for a width of 0.
 _WIDTH_SLOTS = 62
@@ -21,11 +21,13 @@ _WIDTH_SLOTS = 62
 _ENTRY_SLOTS = 16
 _RANK_BITS = 20
 
-# The summaries that stand for a collector's result, and the way back from their merged counterparts.
+# The summaries that stand for a reducer's result, and the way back from their merged counterparts.
 Packed = tuple[list[Summary], Callable[[list[Summary]], Any]]
 
 
 class Exchange:
+    """The meeting of the ranks at a hook: the two rounds of the merge, as two all-reduces."""
+
     def __init__(self, rank: int, device: torch.device) -> None:
         self._rank = rank
         self._device = device
@@ -34,7 +36,7 @@ class Exchange:
     def pool(self, items: Sequence[tuple[Job, dict[str, Any]]]) -> list[dict[str, Any]]:
         """The same for the whole world, in two collectives, or three if there are channels."""
         reads = [(i, job, key) for i, (job, _) in enumerate(items) for key in job.exchanged]
-        results = [dict(collected) for _, collected in items]
+        results = [dict(reduced) for _, reduced in items]
         if not reads:
             return results
         channels = [
@@ -42,8 +44,8 @@ class Exchange:
         ]
         widths = self._agree_on_widths(channels)
         packed = {(i, key): self._pack(job, job.reads[key], results[i][key], widths) for i, job, key in reads}
-        for i, (job, collected) in enumerate(items):
-            if (badness := _badness(job, collected)) is not None:
+        for i, (job, reduced) in enumerate(items):
+            if (badness := _badness(job, reduced)) is not None:
                 packed[i, RANK] = self._pack_rank(badness)
         merged = iter(all_merge([summary for summaries, _ in packed.values() for summary in summaries]))
         for (i, key), (summaries, unpack) in packed.items():
@@ -123,6 +125,36 @@ class Exchange:
         return [{"count": torch.zeros_like(keys), "max": keys}], unpack
 
 
+def all_merge(summaries: Sequence[Summary]) -> list[Summary]:
+    """Each summary, merged with its counterparts on all ranks. Every rank must pass the same layout."""
+    peak = _all_reduce([peaks(summary) for summary in summaries], maximum=True)
+    total = _all_reduce([terms(summary, p) for summary, p in zip(summaries, peak, strict=True)], maximum=False)
+    return [finish(p, t) for p, t in zip(peak, total, strict=True)]
+
+
+def all_max(values: Tensor) -> Tensor:
+    """Backends do not agree on what a maximum makes of NaN, so that travels as a flag."""
+    is_nan = values.isnan()
+    packed = torch.stack([values.masked_fill(is_nan, -math.inf), is_nan.to(values.dtype)])
+    dist.all_reduce(packed, dist.ReduceOp.MAX)
+    return packed[0].masked_fill(packed[1] > 0, math.nan)
+
+
+def _all_reduce(parts: list[Summary], maximum: bool) -> list[Summary]:
+    tensors = [part[field] for part in parts for field in sorted(part)]
+    if not tensors:
+        return parts
+    packed = torch.cat([tensor.reshape(-1).double() for tensor in tensors])
+    if maximum:
+        packed = all_max(packed)
+    else:
+        dist.all_reduce(packed)
+    chunks = iter(packed.split([tensor.numel() for tensor in tensors]))
+    return [
+        {field: next(chunks).view_as(part[field]).to(part[field].dtype) for field in sorted(part)} for part in parts
+    ]
+
+
 def _slot(width: int) -> int:
     return width and 1 + width % (_WIDTH_SLOTS - 1)
 
@@ -133,19 +165,19 @@ def _own_data(job: Job) -> str | None:
     if not rule or not stat or not job.exchanged or rule.below is not None:
         return None
     key = read_key(job.spec, stat.terms[0])
-    kind = {"whole": ":numbers", "module": ":summary"}.get(SOURCES[job.spec.source].layers)
+    kind = {"whole": ":numbers", "module": ":summary"}.get(job.spec.source_info.layers)
     return key if kind and key.endswith(kind) else None
 
 
-def _badness(job: Job, collected: dict[str, Any]) -> Tensor | None:
+def _badness(job: Job, reduced: dict[str, Any]) -> Tensor | None:
     """How bad this rank's own batch was."""
     if (key := _own_data(job)) is None:
         return None
     if key.endswith(":numbers"):
         assert job.spec.tested is not None
-        sizes = collected[key][job.spec.tested.stat.name]["mean"]
+        sizes = reduced[key][job.spec.tested.stat.name]["mean"]
     else:
-        summary = collected.get(BLAME, collected[key])
+        summary = reduced.get(BLAME, reduced[key])
         fields = [value.abs() for field, value in summary.items() if field not in ("count", "sketch")]
         sizes = torch.stack(fields or [summary["count"]]).where(summary["count"] > 0, 0.0)
     return sizes.nan_to_num(torch.inf, torch.inf).amax()

@@ -14,7 +14,8 @@ from monitorkit import compat
 
 
 class Located(NamedTuple):
-    """
+    """A rank's part of a tensor, placed within the whole.
+
     Attributes:
         tensor: The part, with as many axes as the whole.
         keep: Where that holds elements and not padding, if it has any.

@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-from monitorkit.compat import is_a
 from monitorkit.distributed.topology import Topology, why_needs_whole
 from monitorkit.errors import Fault, abridge
 from monitorkit.plan.job import Job, Plan, Read
 from monitorkit.plan.layers import current
-from monitorkit.sources.catalog import SOURCES
 
 _SAME_ON_ALL_RANKS = {"count", "lr", "loss_scale", "skipped_steps"}
+_CUT_OFF = "the ranks share no torch.distributed group to meet in, as under XLA"
 
 
 def distribute(plan: Plan, topology: Topology, faults: list[Fault]) -> None:
@@ -18,20 +17,21 @@ def distribute(plan: Plan, topology: Topology, faults: list[Fault]) -> None:
     for job in plan.jobs:
         spec = job.spec
         if problem := next(filter(None, (_problem(job, read, topology) for read in job.reads.values())), None):
-            if spec.rule is not None and spec.rule.is_guard:
+            if spec.is_guard:
                 faults.append(Fault(spec.path("then"), list(spec.actions), f"this guard cannot work: {problem}"))
             else:
                 plan.notes.append(f"{spec.name} is off: {problem}")
             continue
         if spec.kind == "features" and topology.data_parallel > 1:
             plan.notes.append(f"{spec.name} keeps the features of rank 0's batches only")
-        if topology.world > 1:
-            reads = {
-                key: replace(read, probe=replace(read.probe, across_ranks=_differs(job, read, topology)))
-                for key, read in job.reads.items()
-            }
-            job = replace(job, reads=reads)
-        jobs.append(job)
+        reads = {}
+        for key, read in job.reads.items():
+            across_ranks = topology.world > 1 and _differs(job, read, topology)
+            probe = replace(read.probe, across_ranks=across_ranks, is_local=read.per_call and topology.has_shards)
+            reads[key] = read if probe == read.probe else replace(read, probe=probe)
+        jobs.append(replace(job, reads=reads))
+    if topology.is_cut_off and jobs:
+        plan.notes.append(f"The values are rank 0's alone, not the whole run's: {_CUT_OFF}")
     plan.jobs, plan.notes = jobs, list(dict.fromkeys(plan.notes))
 
 
@@ -42,20 +42,21 @@ def _differs(job: Job, read: Read, topology: Topology) -> bool:
         return False
     if probe.kind == "numbers":
         return bool({"loss", "value"} & {*read.fields}) or (has_rule and not {*read.fields} <= _SAME_ON_ALL_RANKS)
-    layers = SOURCES[probe.source].layers
-    if layers in ("module", "whole") or any(map(topology.is_split, read.layers)):
+    if probe.source_info.is_per_sample or any(map(topology.is_split, read.layers)):
         return True
     # Only DDP promises equal weights and gradients. Buffers are rank 0's, which is what DDP broadcasts.
-    return has_rule and (topology.has_shards or layers == "buffer" or probe.kind == "function")
+    return has_rule and (topology.has_shards or probe.source_info.layers == "buffer" or probe.kind == "function")
 
 
 def _problem(job: Job, read: Read, topology: Topology) -> str | None:
-    probe, layers = read.probe, SOURCES[read.probe.source].layers
-    if is_a(topology.strategy, "DeepSpeedStrategy"):
+    probe, layers = read.probe, read.probe.source_info.layers
+    if topology.is_cut_off and job.spec.is_guard:
+        return f"each rank would decide by itself, since {_CUT_OFF}"
+    if owner := topology.owns_gradients:
         is_partitioned = layers == "parameter" and any(hasattr(tensor, "ds_id") for tensor in current(read.layers))
-        if probe.source in ("grad", "output_grad") or is_partitioned or job.spec.changes_step:
+        if probe.source_info.is_gradient or is_partitioned or job.spec.changes_step:
             return (
-                "DeepSpeed keeps the gradients, the step and ZeRO-3's weights to itself. "
+                f"{owner} keeps the gradients, the step and ZeRO-3's weights to itself. "
                 "Activations, the loss and metrics can be watched; for the rest use FSDP or DDP"
             )
     if layers == "parameter" and any(layer.attribute == "_flat_param" for layer in read.layers):

@@ -22,7 +22,7 @@ def _style(module: nn.Module) -> str | None:
 
 
 class Regions:
-    """Works from the weights' placements, and errs towards calling a tensor a slice."""
+    """The tensor-parallel regions of a model, by its weights' placements. In doubt, a tensor counts as a slice."""
 
     def __init__(self, layers: Sequence[Layer]) -> None:
         self._styles = {layer.owner: _style(layer.owner) for layer in layers}
@@ -39,11 +39,11 @@ class Regions:
                     if not styles[i] and (first < i < last or next(child.parameters(), None) is None):
                         self._inside.update(child.modules())
 
-    def is_slice(self, layer: Layer, tensor: Tensor, source: str) -> bool:
+    def is_slice(self, layer: Layer, tensor: Tensor, is_input: bool) -> bool:
         module = layer.owner
-        if self._styles.get(module) == "column" and source != "input":
+        if self._styles.get(module) == "column" and not is_input:
             width = getattr(module, "out_features", None) or getattr(module, "embedding_dim", None)
             return tensor.size(-1) != width
-        if self._styles.get(module) == "row" and source == "input":
+        if self._styles.get(module) == "row" and is_input:
             return isinstance(module, nn.Linear) and tensor.size(-1) != module.in_features
         return self._is_sequence_parallel or module in self._inside

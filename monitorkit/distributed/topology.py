@@ -4,15 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
-from lightning.pytorch import Trainer
 from torch import Tensor
 
 from monitorkit import compat
 from monitorkit.distributed.parts import FlatPart, MeshPart, Part
 from monitorkit.distributed.regions import TENSOR_PARALLEL, Regions
+from monitorkit.loop import Loop
 from monitorkit.plan.job import Probe
 from monitorkit.plan.layers import Inventory, Layer, current
-from monitorkit.sources.catalog import SOURCES
 
 
 class Unreadable(Exception):
@@ -37,17 +36,20 @@ def why_needs_whole(probe: Probe) -> str | None:
 
 
 class Topology:
-    """
+    """How a run's model and batches are spread over its ranks.
+
     Attributes:
         data_parallel: The number of ranks that see different batches.
         has_shards: Whether any parameter is not a plain, whole tensor.
+        is_cut_off: Whether there are other ranks, but no process group to reach them by.
     """
 
-    def __init__(self, trainer: Trainer | None = None) -> None:
-        is_group = trainer is not None and trainer.world_size > 1 and dist.is_available() and dist.is_initialized()
+    def __init__(self, loop: Loop) -> None:
+        is_group = loop.world_size > 1 and dist.is_available() and dist.is_initialized()
         self.world, self.rank = (dist.get_world_size(), dist.get_rank()) if is_group else (1, 0)
-        self.strategy = trainer.strategy if trainer else None
-        mesh = compat.device_mesh(self.strategy)
+        self.is_cut_off = loop.world_size > self.world
+        self.owns_gradients = loop.owns_gradients
+        self._wrapped, mesh = loop.sharding()
         is_tensor_parallel = mesh is not None and TENSOR_PARALLEL in (mesh.mesh_dim_names or ())
         self._tensor_parallel = mesh[TENSOR_PARALLEL].size() if is_tensor_parallel else 1
         self._first_of_batch = not is_tensor_parallel or mesh.get_local_rank(TENSOR_PARALLEL) == 0
@@ -58,7 +60,7 @@ class Topology:
 
     def adopt(self, inventory: Inventory) -> None:
         """Learns how the model is sharded, and pins its sharded parameters: wrappers swap them out during a batch."""
-        flat = compat.flat_shards(getattr(self.strategy, "model", None))
+        flat = compat.flat_shards(self._wrapped)
         for layer, parameter in zip(inventory.parameter, current(inventory.parameter), strict=True):
             if is_dtensor(parameter) or id(parameter) in flat:
                 self.has_shards = True
@@ -84,27 +86,23 @@ class Topology:
 
     def counted(self, layer: Layer, tensor: Any, probe: Probe) -> Tensor | None:
         """The elements that this rank counts, or `None`. Raises `Unreadable` on all ranks alike."""
-        if probe.kind == "trace" and not (probe.source == "param" and layer in self._flat):
-            return local_part(tensor)  # a ring is about this rank alone
-        is_activation = SOURCES[probe.source].layers in ("module", "whole")
+        source = probe.source_info
+        if probe.is_local and not (source.is_weight and layer in self._flat):
+            return local_part(tensor)
         if is_dtensor(tensor):
             _check(tensor, probe)
             mesh, placements = tensor.device_mesh, tensor.placements
             is_first = not any(p.is_replicate() and mesh.get_local_rank(dim) for dim, p in enumerate(placements))
             # A parameter on a part of the world has copies on the other parts; their activations are other samples.
-            owns = is_first and (is_activation or 0 in mesh.mesh.flatten().tolist())
+            owns = is_first and (source.is_per_sample or 0 in mesh.mesh.flatten().tolist())
             tensor = tensor.to_local()
-        elif probe.source == "attention":
+        elif source.own_stats:
             # Under tensor parallelism each rank has some of the heads or all of them, and either pools rightly.
             if self._tensor_parallel > 1 and probe.channel_dim is not None:
                 raise Unreadable("the heads are split over the ranks; leave out channel_dim to pool them")
             owns = True
-        elif is_activation:
-            if (
-                self._regions is not None
-                and probe.source != "batch"
-                and self._regions.is_slice(layer, tensor, probe.source)
-            ):
+        elif source.is_per_sample:
+            if self._regions and source.tap and self._regions.is_slice(layer, tensor, source.tap == "input"):
                 raise Unreadable(
                     "inside a tensor-parallel region each rank has only a slice of it. Watch the enclosing block, "
                     "or parallelise with use_local_output=False so that it is a DTensor"
@@ -112,7 +110,7 @@ class Topology:
             owns = self._first_of_batch
         elif shard := self._flat.get(layer):
             owns = shard.is_first_copy
-            if probe.source == "param":
+            if source.is_weight:
                 tensor = shard.weights()
             elif shard.is_split and tensor.numel() != shard.numel:
                 raise Unreadable("FSDP has not sharded this gradient yet; read it at on_before_optimizer_step")

@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache, reduce
 from itertools import product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-# Scores per block. With its temporaries a block takes about 20 bytes a score.
-_BLOCK = 1 << 22
+from monitorkit.devices import traits
+
+# Scores per block, at about 10 bytes each. On an accelerator blocks grow with the call, so that the launches do not.
+_BLOCK, _LARGEST_BLOCK = 1 << 22, 1 << 24
+_MOST_BLOCKS = 8
 # An additive mask at or below this hides its position: models write -inf, the dtype's minimum, or -1e4.
 _HIDDEN = -9000.0
 
@@ -29,8 +33,8 @@ class Attention(NamedTuple):
     scale: float | None = None
 
 
-def per_query(call: Attention, entropy: bool) -> tuple[dict[str, Tensor], Tensor]:
-    """`max_logit` and, if wanted, `entropy`; and which queries see any key. All are (batch, time, heads).
+def per_query(call: Attention, entropy: bool) -> tuple[dict[str, Tensor], Tensor | None]:
+    """`max_logit` and, if wanted, `entropy`; and which queries a mask lets see a key. All are (batch, time, heads).
 
     A logit is the scaled q.k alone. A finite bias in a mask counts towards the entropy, as it does in the softmax.
     """
@@ -39,36 +43,48 @@ def per_query(call: Attention, entropy: bool) -> tuple[dict[str, Tensor], Tensor
     keys, dtype = key.size(2), torch.promote_types(query.dtype, torch.float32)
     scale = size**-0.5 if call.scale is None else call.scale
     masks = [mask.expand(batch, heads, length, keys) for mask in call.masks]
-    key_head = torch.arange(heads, device=key.device) // (heads // key.size(1))
-    key = key.expand(batch, -1, -1, -1)
-    out = {name: query.new_empty(batch, heads, length, dtype=dtype) for name in ("max_logit", "entropy")[: 1 + entropy]}
-    sees = query.new_empty(batch, heads, length, dtype=torch.bool)
+    # Once for the whole call: a matmul would otherwise copy its operands in every block.
+    query = query.to(dtype, memory_format=torch.contiguous_format).contiguous()
+    key = key.unsqueeze(2).expand(batch, -1, heads // key.size(1), -1, -1)
+    key = key.to(dtype, memory_format=torch.contiguous_format).contiguous().flatten(1, 2)
+    out = {name: query.new_empty(batch, heads, length) for name in ("max_logit", "entropy")[: 1 + entropy]}
+    sees = query.new_empty(batch, heads, length, dtype=torch.bool) if masks else None
 
-    for block in _blocks((batch, heads, length), keys):
+    @lru_cache(maxsize=1)
+    def future(first: int, end: int, reach: int) -> Tensor:
+        return torch.ones(end - first, reach, dtype=torch.bool, device=query.device).triu_(first + 1)
+
+    room = _BLOCK
+    if not traits(query.device).is_host:
+        room = min(max(room, -(-batch * heads * length * keys // _MOST_BLOCKS)), _LARGEST_BLOCK)
+    for block in _blocks((batch, heads, length), room // keys):
         samples, some_heads, rows = block
         # Under a causal mask no query of the block looks past its last row.
         reach = min(keys, rows.stop) if call.is_causal else keys
-        block_keys = key[samples, :, :reach].index_select(1, key_head[some_heads]).to(dtype)
         # Scaled afterwards, so that half-precision operands pass through TF32 unrounded.
-        scores = (query[block].to(dtype) @ block_keys.mT).mul_(scale)
-        hidden = torch.zeros(scores.shape[2:], dtype=torch.bool, device=scores.device)
-        if call.is_causal:
-            hidden = (~hidden).triu_(rows.start + 1)
+        scores = (query[block] @ key[samples, some_heads, :reach].mT).mul_(scale)
+
         parts = [mask[block][..., :reach] for mask in masks]
-        for part in parts:
-            hidden = hidden | (~part if part.dtype == torch.bool else part <= _HIDDEN)
-        sees[block] = ~hidden.all(-1)
-        out["max_logit"][block] = scores.masked_fill_(hidden, -math.inf).amax(-1)
+        hiding = [future(rows.start, rows.stop, reach)] if call.is_causal else []
+        hiding += [~part if part.dtype == torch.bool else part <= _HIDDEN for part in parts]
+        if hiding:
+            hidden = reduce(torch.logical_or, hiding)
+            scores.masked_fill_(hidden, -math.inf)
+            if sees is not None:
+                sees[block] = ~hidden.all(-1)
+        torch.amax(scores, -1, out=out["max_logit"][block])
+
         if entropy:
             for bias in (part for part in parts if part.dtype != torch.bool):
                 scores += bias
-            out["entropy"][block] = torch.special.entr(scores.softmax(-1)).sum(-1)
-    return {name: values.transpose(1, 2) for name, values in out.items()}, sees.transpose(1, 2)
+            scores = scores.softmax(-1)
+            torch.sum(torch.special.entr(scores, out=scores), -1, out=out["entropy"][block])
+    return {name: values.transpose(1, 2) for name, values in out.items()}, None if sees is None else sees.mT
 
 
-def _blocks(shape: tuple[int, ...], keys: int) -> Iterator[tuple[slice, ...]]:
-    """Slices of (batch, heads, time) that take as much of the later axes as fits."""
-    room, steps = max(1, _BLOCK // keys), []
+def _blocks(shape: tuple[int, ...], queries: int) -> Iterator[tuple[slice, ...]]:
+    """Slices of (batch, heads, time) with up to so many queries, which take as much of the later axes as fits."""
+    room, steps = max(1, queries), []
     for size in reversed(shape):
         steps.append(min(size, room))
         room = max(1, room // size)

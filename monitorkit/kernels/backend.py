@@ -1,22 +1,186 @@
-"""The kernels behind one interface. This class is the torch backend, which runs anywhere."""
+"""The one entry to the kernels. It picks a kernel for each tensor, once for each list of shapes that it meets."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+from weakref import ref
 
 import torch
 from torch import Tensor
 
-from monitorkit.kernels.channels import summarize_channels
+from monitorkit import compat
+from monitorkit.devices import CPU, traits
+from monitorkit.kernels import cpu
+from monitorkit.kernels.blocks import FLOATS, as_real, blocks, is_dense, memory_order, pack_size, slabs, stored_values
+from monitorkit.kernels.packs import InPlace, Pack, Scratch
+from monitorkit.kernels.rows import EXTREMES, Rows, reduce_rows
 from monitorkit.kernels.sketch import add_to_sketch
-from monitorkit.kernels.summarize import summarize
-from monitorkit.stats.summary import Summary
+
+Fields = tuple[str, ...]
+Kernel = Callable[[Sequence[Tensor]], list[Rows]]
+
+# Up to these sizes, a tensor costs less to copy into a pack than to read where it is.
+_PACKED_ON_HOST = 1 << 12
+_PACKED_FOR_NORMS = 1 << 14
+_PACKED_FOR_EXTREMES = 1 << 17
+
+_MOST_LAYOUTS = 256
+
+
+class _Read(NamedTuple):
+    """A tensor that has been summarised, as it was then."""
+
+    tensor: "ref[Tensor]"
+    version: int
+    fields: Fields
+    rows: list[Rows]
 
 
 class Backend:
-    def summarize(self, tensors: Sequence[Tensor | None], fields: Collection[str], device: torch.device) -> Summary:
-        return summarize(tensors, fields, device)
+    """The torch backend, which runs anywhere and never waits for an accelerator.
 
-    def summarize_channels(self, tensor: Tensor, dim: int, fields: Collection[str], keep: Tensor | None) -> Summary:
-        return summarize_channels(tensor, dim, fields, keep)
+    `fields` always holds `count`, and with a moment the mean and all lower moments.
+    """
 
-    def add_to_sketch(self, sketch: Tensor, tensors: Iterable[Tensor]) -> None:
+    def __init__(self) -> None:
+        self._layouts: dict[object, list[tuple[Kernel, Sequence[int]]]] = {}
+        self._scratch = Scratch()
+        self._read: dict[int, _Read] = {}
+
+    def summarize(self, tensors: Sequence[Tensor | None], fields: Fields) -> list[Rows]:
+        """Rows whose owners are the indices of the tensors. `None` and empty tensors have none."""
+        strided = torch.strided
+        forms = [x if x is None else (x.shape, x.dtype, x.device, x.layout is strided and x.stride()) for x in tensors]
+        if (layout := self._layouts.get(key := (fields, *forms))) is None:
+            if len(self._layouts) >= _MOST_LAYOUTS:
+                del self._layouts[next(iter(self._layouts))]
+            layout = self._layouts[key] = list(self._compile(tensors, fields))
+        found: list[Rows] = []
+        for kernel, owners in layout:
+            found += kernel([tensors[owner] for owner in owners])  # type: ignore[misc]
+        return found
+
+    def _compile(self, tensors: Sequence[Tensor | None], fields: Fields) -> Iterator[tuple[Kernel, Sequence[int]]]:
+        present = {owner: tensor for owner, tensor in enumerate(tensors) if tensor is not None and tensor.numel()}
+        total = sum(map(Tensor.numel, present.values()))
+        routes: dict[tuple[str, torch.device, torch.dtype, bool], dict[int, Tensor]] = {}
+        for owner, tensor in present.items():
+            route = self._route(tensor, fields, pack_size(total, tensor.device))
+            # One tensor with gaps would send a whole list down torch's per-tensor fallback.
+            has_gaps = route == "pack" and not is_dense(tensor)
+            routes.setdefault((route, tensor.device, tensor.dtype, has_gaps), {})[owner] = tensor
+        for (route, device, _, _), members in routes.items():
+            if route == "pack":
+                yield from self._packs(members, fields, pack_size(total, device))
+            else:
+                yield self._kernel(route, members, fields, pack_size(total, device)), list(members)
+
+    def _route(self, tensor: Tensor, fields: Fields, room: int) -> str:
+        """The kind of kernel for a tensor. `room` is the most elements that may be copied at a time."""
+        size, device = tensor.numel(), traits(tensor.device)
+        if len(fields) == 1:
+            return "count"
+        if tensor.layout != torch.strided:
+            return "sparse"
+        if device.is_host:
+            return "cpu" if size > _PACKED_ON_HOST or tensor.is_complex() else "pack"
+        # Norms are accumulated in float64, so that no finite element can leave their range.
+        readable = InPlace.FIELDS if device.widest == torch.float64 else EXTREMES
+        if readable.issuperset(fields) and tensor.dtype in FLOATS and is_dense(tensor):
+            is_worth_it = size > (_PACKED_FOR_EXTREMES if "min" in fields or "max" in fields else _PACKED_FOR_NORMS)
+            if is_worth_it or not room:
+                return "in_place"
+        return "pack" if size <= room and not tensor.is_complex() else "blocks"
+
+    def _kernel(self, route: str, members: dict[int, Tensor], fields: Fields, room: int) -> Kernel:
+        owners = tuple(members)
+        if route == "count":
+            counted = Rows({}, owners, tuple(map(Tensor.numel, members.values())))
+            return lambda _: [counted]
+        if route == "cpu":
+            return partial(cpu.by_blocks, owners=owners, fields=fields)
+        if route == "in_place":
+            return InPlace(list(members.values()), owners, fields)
+        each = self._sparse if route == "sparse" else partial(_by_blocks, size=room)
+        return lambda tensors: [
+            rows for x, owner in zip(tensors, owners, strict=True) for rows in each(x, owner, fields)
+        ]
+
+    def _packs(self, members: dict[int, Tensor], fields: Fields, room: int) -> Iterator[tuple[Kernel, Sequence[int]]]:
+        """Tensors of like size go together, so that the small ones' padding costs the large ones nothing."""
+        order = sorted(members, key=lambda owner: members[owner].numel())
+        width = Pack.row_width([members[owner].numel() for owner in order])
+        packs: list[list[int]] = [[]]
+        used = 0
+        for owner in order:
+            size = -(-members[owner].numel() // width) * width
+            if packs[-1] and used + size > room:
+                packs.append([])
+                used = 0
+            packs[-1].append(owner)
+            used += size
+        for owners in packs:
+            yield Pack([members[owner] for owner in owners], owners, fields, width, self._scratch), owners
+
+    def _sparse(self, tensor: Tensor, owner: int, fields: Fields) -> list[Rows]:
+        values, zeros = stored_values(tensor)
+        found = self._summarize_one(values, fields) if values.numel() else []
+        if zeros:
+            one = Rows(reduce_rows(torch.zeros(1, 1, device=CPU), fields), (0,), (1,)).summary(fields, CPU)
+            adds_up = [field for field in one if field in ("count", "zeros") or field.startswith("sum:")]
+            found.append(Rows(one | {field: one[field] * zeros for field in adds_up}, (0,), None))
+        return [rows._replace(owners=(owner,) * len(rows.owners)) for rows in found]
+
+    def summarize_one(self, tensor: Tensor, fields: Fields) -> list[Rows]:
+        """Rows of owner 0 for a tensor that is not empty.
+
+        Until `forget`, the same tensor is not read again unless an in-place op has changed it: one module's output is
+        often the next one's input, and the gradient of a sum goes to both its terms.
+        """
+        if tensor.is_inference():  # it keeps no count of in-place ops
+            return self._summarize_one(tensor, fields)
+        version, before = compat.version(tensor), self._read.get(id(tensor))
+        if before and before.tensor() is tensor and before.version == version and before.fields == fields:
+            return before.rows
+        rows = self._summarize_one(tensor, fields)
+        self._read[id(tensor)] = _Read(ref(tensor), version, fields, rows)
+        return rows
+
+    def forget(self) -> None:
+        self._read.clear()
+
+    def _summarize_one(self, tensor: Tensor, fields: Fields) -> list[Rows]:
+        if (
+            "min" in fields
+            and EXTREMES.issuperset(fields)
+            and tensor.dtype in FLOATS
+            and tensor.layout is torch.strided
+        ):
+            low, high = memory_order(tensor).aminmax()  # the flight recorder's many taps come here
+            return [Rows({"min": low, "max": high}, (0,), (tensor.numel(),))]
+        route = self._route(tensor, fields, room=0)
+        room = pack_size(4 * tensor.numel(), tensor.device)
+        return self._kernel("blocks" if route == "pack" else route, {0: tensor}, fields, room)([tensor])
+
+    def summarize_channels(self, tensor: Tensor, dim: int, fields: Fields, keep: Tensor | None = None) -> list[Rows]:
+        """Each `Rows` has a row per index along `dim`, over elements where `keep`, broadcast to the tensor, is true."""
+        keep = None if keep is None else keep.expand_as(tensor).movedim(dim, 0)
+        channels = tuple(range(tensor.size(dim)))
+        found = []
+        for slab, mask in slabs(tensor.movedim(dim, 0), keep, pack_size(8 * tensor.numel(), tensor.device)):
+            matrix = as_real(slab).reshape(len(channels), -1)
+            if mask is None:
+                found.append(Rows(reduce_rows(matrix, fields), channels, (matrix.size(1),) * len(channels)))
+                continue
+            mask = mask.reshape(matrix.shape)
+            count = mask.sum(1)
+            columns = reduce_rows(matrix.where(mask, 0), fields, mask, count)
+            found.append(Rows(columns | {"count": count}, channels, None))
+        return found
+
+    def add_to_sketch(self, sketch: Tensor, tensors: Sequence[Tensor]) -> None:
         add_to_sketch(sketch, tensors)
+
+
+def _by_blocks(tensor: Tensor, owner: int, fields: Collection[str], size: int) -> list[Rows]:
+    return [Rows(reduce_rows(block[None], fields), (owner,), (len(block),)) for block in blocks(tensor, size)]

@@ -5,9 +5,22 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from monitorkit.devices import home_of
+from monitorkit.devices import traits
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+PACK = 1 << 20
+_LARGEST_PACK = 1 << 24
+_MOST_PACKS = 32
+
+
+def pack_size(elements: int, device: torch.device) -> int:
+    """How many elements to copy at a time, of so many in all.
+
+    On an accelerator the pieces grow with the job, so that the launches do not. They stop growing at a size that
+    takes the device much longer than its launch takes the host.
+    """
+    return PACK if traits(device).is_host else min(max(PACK, elements // _MOST_PACKS), _LARGEST_PACK)
 
 
 def memory_order(tensor: Tensor) -> Tensor:
@@ -17,24 +30,27 @@ def memory_order(tensor: Tensor) -> Tensor:
     return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill one stretch of memory, in whatever order."""
+    return memory_order(tensor).is_contiguous()
+
+
 def flat_view(tensor: Tensor) -> Tensor | None:
     """The elements in memory order, if they fill one stretch of it."""
+    tensor = memory_order(tensor)
     if not tensor.is_contiguous():
-        tensor = memory_order(tensor)
-        if not tensor.is_contiguous():
-            return None
+        return None
     return tensor if tensor.dim() == 1 else tensor.view(-1)
 
 
 def as_real(tensor: Tensor) -> Tensor:
-    """The values in one of `FLOATS`, on a device that has float64. Complex numbers become magnitudes."""
-    if tensor.is_mps:
-        tensor = tensor.to(home_of(tensor.device))
+    """The values in one of `FLOATS`. Complex numbers become magnitudes."""
     if tensor.dtype in FLOATS:
         return tensor
+    widest = traits(tensor.device).widest
     if tensor.is_complex():
-        return tensor.to(torch.complex128).abs()
-    return tensor.double() if tensor.element_size() > 2 else tensor.float()
+        return tensor.to(widest.to_complex()).abs()
+    return tensor.to(widest if tensor.element_size() > 2 else torch.float32)
 
 
 def blocks(tensor: Tensor, size: int) -> Iterator[Tensor]:
@@ -48,6 +64,17 @@ def blocks(tensor: Tensor, size: int) -> Iterator[Tensor]:
         longest = max(range(tensor.dim()), key=tensor.size)
         for half in tensor.chunk(2, longest):
             yield from blocks(half, size)
+
+
+def slabs(tensor: Tensor, keep: Tensor | None, size: int) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """Pieces of about `size` elements that each have all of axis 0, with the same pieces of a mask."""
+    if tensor.numel() <= max(size, len(tensor)):
+        yield tensor, keep
+        return
+    longest = max(range(1, tensor.dim()), key=tensor.size)
+    masks = (None, None) if keep is None else keep.chunk(2, longest)
+    for half, mask in zip(tensor.chunk(2, longest), masks, strict=True):
+        yield from slabs(half, mask, size)
 
 
 def stored_values(tensor: Tensor) -> tuple[Tensor, int]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from monitorkit.kernels.backend import Backend
+from monitorkit.kernels.rows import by_owner
 from monitorkit.stats.catalog import STATS
 from monitorkit.stats.distribution import BUCKETS
 
@@ -40,7 +41,7 @@ def choose_backend(name: str, device: torch.device, warn: Callable[[str], None])
 
 def self_check(backend: Backend, device: torch.device) -> None:
     """Compares a backend with torch's on a few awkward tensors. Draws no random numbers."""
-    fields = sorted({"count", "finite_min", *(field for stat in STATS.values() for field in stat.needs)})
+    fields = tuple(sorted({"count", "finite_min", *(field for stat in STATS.values() for field in stat.needs)}))
     wave = torch.arange(40_003, dtype=torch.float32, device=device).sin().mul(500).clamp(min=-400).round() + 3
     broken = wave[:100].clone()
     broken[3:4], broken[7:8] = torch.nan, torch.inf
@@ -49,8 +50,9 @@ def self_check(backend: Backend, device: torch.device) -> None:
     def results(candidate: Backend) -> list[dict[str, Tensor]]:
         sketch = torch.zeros(BUCKETS, dtype=torch.int64, device=device)
         candidate.add_to_sketch(sketch, [tensor for tensor in tensors if tensor is not broken])
-        channels = [candidate.summarize_channels(wave[:630].view(6, 15, 7), dim, fields, None) for dim in (1, 2)]
-        return [candidate.summarize(tensors, fields, device), *channels, {"sketch": sketch}]
+        cube = wave[:630].view(6, 15, 7)
+        found = [candidate.summarize(tensors, fields), *(candidate.summarize_channels(cube, x, fields) for x in (1, 2))]
+        return [*(by_owner(rows, fields, device) for rows in found), {"sketch": sketch}]
 
     for ours, reference in zip(results(backend), results(Backend()), strict=True):
         for field, expected in reference.items():

@@ -10,10 +10,11 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
+from monitorkit.devices import CPU
 from monitorkit.kernels.blocks import FLOATS, blocks
-from monitorkit.kernels.rows import summarize_rows
-from monitorkit.stats.formats import FORMATS
-from monitorkit.stats.summary import Summary, centred
+from monitorkit.kernels.rows import Rows, reduce_rows
+from monitorkit.stats.catalog import FORMATS
+from monitorkit.stats.summary import centred
 
 BLOCK = 1 << 20
 
@@ -33,18 +34,19 @@ class _OutOfRange(Exception):
     """float32 arithmetic would misreport this block."""
 
 
-def by_blocks(tensors: Sequence[Tensor], fields: Collection[str]) -> tuple[Summary, list[int]]:
-    """A summary row per block. Also returns each tensor's row count."""
+def by_blocks(tensors: Sequence[Tensor], owners: Sequence[int], fields: Collection[str]) -> list[Rows]:
+    """A row per block, with every field finished."""
     # A lone pass with no temporaries gains nothing from the cache, and is faster in one piece.
     streaming = tensors[0].dtype == torch.float32 and all(t.is_contiguous() for t in tensors) and _one_pass(fields)
-    scratch = torch.empty(3, 0 if streaming else BLOCK, dtype=torch.float32, device="cpu")
-    measured = [
-        [row for block in blocks(tensor, 1 << 30 if streaming else BLOCK) for row in _rows(block, fields, scratch)]
-        for tensor in tensors
-    ]
-    columns = [[row[field] for rows in measured for row in rows] for field in fields]
-    table = torch.tensor(columns, dtype=torch.float64, device="cpu")
-    return dict(zip(fields, table.unbind(), strict=True)), [len(rows) for rows in measured]
+    scratch = torch.empty(3, 0 if streaming else BLOCK, dtype=torch.float32, device=CPU)
+    rows: list[dict[str, float]] = []
+    row_owners: list[int] = []
+    for owner, tensor in zip(owners, tensors, strict=True):
+        for block in blocks(tensor, 1 << 30 if streaming else BLOCK):
+            rows += _rows(block, fields, scratch)
+        row_owners += [owner] * (len(rows) - len(row_owners))
+    table = torch.tensor([[row[field] for row in rows] for field in fields], dtype=torch.float64, device=CPU)
+    return [Rows(dict(zip(fields, table.unbind(), strict=True)), tuple(row_owners), None)]
 
 
 def _one_pass(fields: Collection[str]) -> bool:
@@ -61,7 +63,8 @@ def _rows(block: Tensor, fields: Collection[str], scratch: Tensor) -> list[dict[
 
 
 def _measure_exactly(block: Tensor, fields: Collection[str]) -> dict[str, float]:
-    return {field: value.tolist()[0] for field, value in summarize_rows(block[None], fields).items()}
+    summary = Rows(reduce_rows(block[None], fields), (0,), (len(block),)).summary(fields, CPU)
+    return {field: value.tolist()[0] for field, value in summary.items()}
 
 
 def _measure(x: Tensor, fields: Collection[str], scratch: Tensor) -> dict[str, float]:

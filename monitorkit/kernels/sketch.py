@@ -1,28 +1,33 @@
 """Counting tensors into a log-bucket sketch."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from monitorkit.devices import move
-from monitorkit.kernels.blocks import blocks, stored_values
+from monitorkit.devices import move, traits
+from monitorkit.kernels.blocks import blocks, pack_size, stored_values
 from monitorkit.stats.distribution import BUCKETS, SHIFT
 
-_BLOCK = 1 << 20
+_ON_HOST, _ON_DEVICE = 1 << 20, 1 << 23  # elements at a time, at four bytes each
 _FLOAT32 = torch.finfo(torch.float32)
 
 
-def add_to_sketch(sketch: Tensor, tensors: Iterable[Tensor]) -> None:
-    """Adds the tensors' elements to `sketch`, an int64 vector of `BUCKETS` counts. Small tensors go in together."""
+def add_to_sketch(sketch: Tensor, tensors: Sequence[Tensor]) -> None:
+    """Adds the tensors' elements to `sketch`, a vector of `BUCKETS` counts. Small tensors go in together."""
+    room = (
+        _ON_HOST
+        if traits(sketch.device).is_host
+        else max(_ON_DEVICE, pack_size(sum(map(Tensor.numel, tensors)), sketch.device))
+    )
     pack: list[Tensor] = []
     size = 0
     for tensor in tensors:
         if tensor.layout != torch.strided:
             tensor, zeros = stored_values(tensor)
             sketch[0] += zeros
-        for block in blocks(tensor, _BLOCK) if tensor.numel() else ():
-            if pack and (size + block.numel() > _BLOCK or block.device != pack[0].device):
+        for block in blocks(tensor, room) if tensor.numel() else ():
+            if pack and (size + block.numel() > room or block.device != pack[0].device):
                 _count(sketch, pack)
                 pack, size = [], 0
             if block.dtype == torch.float64:
@@ -34,9 +39,8 @@ def add_to_sketch(sketch: Tensor, tensors: Iterable[Tensor]) -> None:
 
 
 def _count(sketch: Tensor, pack: list[Tensor]) -> None:
-    values = (torch.cat(pack) if len(pack) > 1 else pack[0]).float()
-    buckets = (values.view(torch.int32) >> SHIFT).bitwise_and_(BUCKETS - 1)
-    if buckets.is_cpu:
+    buckets = torch.cat(pack).float().view(torch.int32).bitwise_right_shift_(SHIFT).bitwise_and_(BUCKETS - 1)
+    if traits(buckets.device).is_host:
         sketch += move(buckets.bincount(minlength=BUCKETS), sketch.device)
     else:
         # `bincount` would read the largest bucket from the host.

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 
+from monitorkit.catalog import ROLES
 from monitorkit.config.functions import UserStat
 from monitorkit.config.spec import MonitorSpec
 from monitorkit.errors import Fault, abridge, suggest
@@ -14,13 +15,12 @@ from monitorkit.plan.groups import group
 from monitorkit.plan.job import Plan
 from monitorkit.plan.layers import Inventory, Layer, select
 from monitorkit.plan.roles import type_names
-from monitorkit.sources.catalog import ROLES, SOURCES
 
 
 def compile_plan(specs: Sequence[MonitorSpec], inventory: Inventory, optimizers: int, faults: list[Fault]) -> Plan:
     plan = Plan()
     for spec in (part for whole in specs for part in _parts(whole)):
-        layers = inventory.of_kind(SOURCES[spec.source].layers)
+        layers = inventory.of_kind(spec.source_info.layers)
         groups, clashes = group(list(select(layers, spec)), spec.group_by)
         misses = list(_idle_patterns(spec, layers)) or ([] if groups else [_why_nothing_matched(spec, layers)])
         if not spec.optional:
@@ -62,12 +62,12 @@ def _idle_patterns(spec: MonitorSpec, layers: Sequence[Layer]) -> Iterator[Fault
     for pattern in spec.layers:
         if names and pattern.pattern not in ROLES and not any(map(pattern.search, names)):
             nearest = abridge(_nearest(pattern.pattern, names), 4)
-            problem = f"matches no {SOURCES[spec.source].layers}. Nearest names: {nearest}."
+            problem = f"matches no {spec.source_info.layers}. Nearest names: {nearest}."
             yield Fault(spec.path("layers"), pattern.pattern, problem)
 
 
 def _why_nothing_matched(spec: MonitorSpec, layers: Sequence[Layer]) -> Fault:
-    kind = SOURCES[spec.source].layers
+    kind = spec.source_info.layers
     names = [alias for layer in layers for alias in layer.aliases]
     if not names:
         return Fault(spec.path("source"), spec.source, f"the model has no {kind}")

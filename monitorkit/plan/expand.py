@@ -6,14 +6,14 @@ from itertools import product
 
 from torch import nn
 
+from monitorkit.catalog import find_source
 from monitorkit.config.expression import Term
 from monitorkit.config.functions import UserStat
 from monitorkit.config.spec import KEYED_LISTS, MonitorSpec
 from monitorkit.hooks import HOOKS
 from monitorkit.plan.groups import TOTAL
-from monitorkit.plan.job import BLAME, Job, Probe, Read, collector_kind, read_key
+from monitorkit.plan.job import BLAME, Job, Probe, Read, read_key, reducer_kind
 from monitorkit.plan.layers import Inventory, Layer
-from monitorkit.sources.catalog import SCALED_SOURCES, SOURCES
 from monitorkit.stats.catalog import STATS, Finding, Stat, size_degree
 from monitorkit.stats.summary import reveals_nonfinite
 
@@ -26,7 +26,7 @@ def jobs_for(spec: MonitorSpec, groups: dict[str, list[Layer]], inventory: Inven
         indices: Sequence[int | None] = [None]
         if hook.per_optimizer:
             # Only parameters belong to an optimizer; anything else is read once, with the first.
-            indices = range(max(optimizers, 1) if SOURCES[spec.source].layers == "parameter" else 1)
+            indices = range(max(optimizers, 1) if spec.source_info.layers == "parameter" else 1)
         entries = {"hook": hook.name, "select": choice, "stage": hook.stage}
         label = spec.name + "".join(f".{entries[field]}" for field in KEYED_LISTS if field in spec.listed)
         for index in indices:
@@ -36,10 +36,10 @@ def jobs_for(spec: MonitorSpec, groups: dict[str, list[Layer]], inventory: Inven
                     probe,
                     optimizer=index,
                     select=probe.select or (choice if probe.source == spec.source else None),
-                    private_to=(label, hook.name) if probe.kind in ("features", "trace") else None,
+                    private_to=(label, hook.name) if probe.kind == "features" else None,
                 )
-                trainable = spec.trainable if SOURCES[probe.source].layers == "parameter" else None
-                reads[key] = Read(probe, tuple(sorted(fields)), members[probe.source], trainable)
+                trainable = spec.trainable if probe.source_info.layers == "parameter" else None
+                reads[key] = Read(probe, tuple(sorted(fields)), members[probe.source], trainable, "ring" in spec.to)
             if blame_fields:
                 own = reads[f"{spec.source}:summary"]
                 reads[BLAME] = replace(own, fields=blame_fields, groups=tuple((layer,) for layer in groups[TOTAL]))
@@ -51,13 +51,13 @@ def _needs(spec: MonitorSpec) -> dict[str, tuple[Probe, set[str]]]:
     needs: dict[str, tuple[Probe, set[str]]] = {}
 
     def fields_of(term: Term) -> set[str]:
-        source = term.source or spec.source
+        source = find_source(term.source or spec.source)
         probe = Probe(
-            source,
-            collector_kind(spec, term),
-            select=term.stat.name if source == "attention" else None,
-            transform=spec.transform if source == spec.source else None,
-            mask=spec.mask if SOURCES[source].layers == "module" else None,
+            source.name,
+            reducer_kind(spec, term),
+            select=term.stat.name if source.own_stats else None,
+            transform=spec.transform if source.name == spec.source else None,
+            mask=spec.mask if source.tap else None,
             channel_dim=spec.channel_dim,
             function=term.stat.function if isinstance(term.stat, UserStat) else None,
         )
@@ -71,7 +71,7 @@ def _needs(spec: MonitorSpec) -> dict[str, tuple[Probe, set[str]]]:
     if spec.kind == "channels":
         for _, fields in needs.values():
             fields.add("absmax")  # tells which channels are dead
-    elif spec.rule and spec.source in SCALED_SOURCES and not any(map(reveals_nonfinite, fields_of(count))):
+    elif spec.rule and spec.source_info.is_gradient and not any(map(reveals_nonfinite, fields_of(count))):
         fields_of(count).add("absmax")  # tells a GradScaler's overflow
     return needs
 
@@ -80,10 +80,10 @@ def _members(
     spec: MonitorSpec, source: str, groups: dict[str, list[Layer]], inventory: Inventory
 ) -> tuple[tuple[Layer, ...], ...]:
     """The layers of each group, for one of the sources that the monitor reads."""
-    kind = SOURCES[source].layers
+    kind = find_source(source).layers
     if kind == "whole":
         return (tuple(inventory.whole),) * len(groups)
-    if kind != SOURCES[spec.source].layers:
+    if kind != spec.source_info.layers:
         groups = _across_kinds(spec, groups, inventory.of_kind(kind))
     return tuple(map(tuple, groups.values()))
 
@@ -106,7 +106,7 @@ def _across_kinds(spec: MonitorSpec, groups: dict[str, list[Layer]], others: Seq
     for layer in others:
         for owner in layer.aliases.values():
             by_owner.setdefault(owner, []).append(layer)
-    nested = SOURCES[spec.source].layers in ("module", "whole")
+    nested = spec.source_info.layers in ("module", "whole")
     owners = {
         name: [owner for layer in layers for owner in (layer.owner.modules() if nested else [layer.owner])]
         for name, layers in groups.items()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from monitorkit.catalog import SourceInfo, find_source
 from monitorkit.config.expression import Term
 from monitorkit.config.functions import UserFunction, UserStat
 from monitorkit.config.spec import MonitorSpec
@@ -21,8 +22,9 @@ class Probe:
     """A way to read layers. Monitors with equal probes share one pass over each tensor.
 
     Attributes:
-        kind: Which collector takes the tensors.
+        kind: Which reducer takes the tensors.
         across_ranks: Each rank reads only the elements that it owns, and the results are pooled.
+        is_local: It is about this rank alone, however the model is sharded.
         private_to: The label and hook of the only job that may use this probe.
     """
 
@@ -35,16 +37,19 @@ class Probe:
     channel_dim: int | str | None = None
     function: UserFunction | None = None
     across_ranks: bool = False
+    is_local: bool = False
     private_to: tuple[str, str] | None = None
 
+    @property
+    def source_info(self) -> SourceInfo:
+        return find_source(self.source)
 
-def collector_kind(spec: MonitorSpec, term: Term) -> str:
+
+def reducer_kind(spec: MonitorSpec, term: Term) -> str:
     if isinstance(term.stat, Fact):
         return "labels" if isinstance(term.stat, Label) else "numbers"
     if isinstance(term.stat, UserStat):
         return "function"
-    if "ring" in spec.to:
-        return "trace"
     if term.stat.name == "moved":
         return "checksums"
     if spec.kind != "numbers":
@@ -53,20 +58,27 @@ def collector_kind(spec: MonitorSpec, term: Term) -> str:
 
 
 def read_key(spec: MonitorSpec, term: Term) -> str:
-    """Which of a job's reads serves a term."""
-    function = f":{term.stat.function.name}" if isinstance(term.stat, UserStat) else ""
-    source = term.source or spec.source
-    return f"{source}:{collector_kind(spec, term)}{f':{term.stat.name}' if source == 'attention' else function}"
+    """Which of a job's reads serves a term, such as `grad:summary`. Checkpoints store these names."""
+    source = find_source(term.source or spec.source)
+    key = f"{source.name}:{reducer_kind(spec, term)}"
+    if source.own_stats:
+        return f"{key}:{term.stat.name}"
+    return f"{key}:{term.stat.function.name}" if isinstance(term.stat, UserStat) else key
 
 
 @dataclass(frozen=True, eq=False)
 class Read:
-    """What a job needs from one source: these summary fields, for the layers of each of its groups."""
+    """What a job needs from one source: these summary fields, for the layers of each of its groups.
+
+    Attributes:
+        per_call: In place of groups it wants a row for each tensor, in the order in which they came.
+    """
 
     probe: Probe
     fields: tuple[str, ...]
     groups: tuple[tuple[Layer, ...], ...]
     trainable: bool | None = None
+    per_call: bool = False
 
     @cached_property
     def layers(self) -> list[Layer]:
@@ -107,7 +119,7 @@ class Job:
         """The layers among which a rule that fires on the total names the likeliest cause."""
         return self.reads[BLAME].layers if BLAME in self.reads else []
 
-    @property
+    @cached_property
     def own_key(self) -> str:
         """The key of the first read of the monitor's own source."""
         return next(key for key, read in self.reads.items() if read.probe.source == self.spec.source)
@@ -119,7 +131,8 @@ class Job:
 
 @dataclass
 class Plan:
-    """
+    """The jobs of all monitors for one model, in the order of their hooks.
+
     Attributes:
         notes: What the user should know about the plan, though it can run.
         buffers: What a skipped step has to put back.

@@ -11,7 +11,6 @@ from torch.nn.parameter import is_lazy
 from monitorkit import compat
 from monitorkit.config.spec import MonitorSpec
 from monitorkit.plan.roles import FINDERS, channels_first_ranks, is_leaf, type_names
-from monitorkit.sources.catalog import SOURCES
 
 ROOT = "root"
 
@@ -45,13 +44,19 @@ class Layer:
     pinned: Tensor | None = None
     whole_shape: Sequence[int] | None = None
 
+    @property
+    def tensor(self) -> Tensor | None:
+        """The parameter or buffer as it is now."""
+        return current([self])[0]
+
     def module_name(self, alias: str) -> str:
         return alias.removesuffix(self.attribute).removesuffix(".")
 
 
 def current(layers: Sequence[Layer]) -> list[Tensor | None]:
     """The tensor that each layer holds now; a lazy module has none before its first call."""
-    tensors = [compat.registered(x.owner, x.attribute) if x.pinned is None else x.pinned for x in layers]
+    held = zip(layers, compat.registered(layers), strict=True)
+    tensors = [now if layer.pinned is None else layer.pinned for layer, now in held]
     if {*map(type, tensors)} <= {nn.Parameter, Tensor}:
         return tensors
     found = (layer.original if tensor is None else tensor for layer, tensor in zip(layers, tensors, strict=True))
@@ -113,7 +118,7 @@ def _last_ranks(modules: Iterable[nn.Module], ranks: Sequence[int]) -> Sequence[
 
 def select(layers: Sequence[Layer], spec: MonitorSpec) -> Iterator[tuple[Layer, str]]:
     """The layers that a monitor watches, each with the first of its names that matched."""
-    if SOURCES[spec.source].layers == "whole":
+    if spec.source_info.layers == "whole":
         yield layers[0], ROOT
         return
     types = {name.rpartition(".")[2] for name in spec.types}

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from monitorkit.record_format import INCIDENT_FORMAT, INCIDENT_VERSION, INCIDENTS, check_header
+from monitorkit.formats import INCIDENT_FORMAT, INCIDENT_VERSION, INCIDENTS, check_header
 from monitorkit.report.load import find_record, lineage
 
 

@@ -10,7 +10,7 @@ from itertools import islice, pairwise, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from monitorkit.record_format import FILE_NAME, FORMAT, VERSION, check_header
+from monitorkit.formats import FILE_NAME, FORMAT, VERSION, check_header
 
 # A `resume` line precedes all training steps, so only one-off reports can come before it.
 _HEAD = 1000

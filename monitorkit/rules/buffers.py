@@ -7,13 +7,14 @@ from torch import Tensor
 
 from monitorkit import compat
 from monitorkit.devices import move
+from monitorkit.distributed.topology import is_dtensor
 from monitorkit.plan.layers import Layer, current
 
 _Form = tuple[torch.Size, torch.dtype, torch.device]
 
 
 class BufferBackup:
-    """Takes a few ops per dtype however many buffers there are, and never reads the device."""
+    """A copy of the buffers. It takes a few ops per dtype however many there are, and never reads the device."""
 
     def __init__(self, buffers: Sequence[Layer]) -> None:
         # The others are caches, which can be large and hold nothing learnt.
@@ -23,13 +24,13 @@ class BufferBackup:
     def save(self) -> None:
         alike: dict[tuple[torch.device, torch.dtype], dict[Layer, Tensor]] = {}
         for layer, tensor in zip(self._layers, current(self._layers), strict=True):
-            if type(tensor) is Tensor and tensor.layout == torch.strided:
+            if tensor is not None and not is_dtensor(tensor) and tensor.layout == torch.strided:
                 alike.setdefault((tensor.device, tensor.dtype), {})[layer] = tensor
         self._saved = [(list(x), list(map(_form, x.values())), _joined(list(x.values()))) for x in alike.values()]
 
-    def restore(self, condition: Tensor | None) -> None:
+    def restore(self, condition: Tensor | bool) -> None:
         saved, self._saved = self._saved, []
-        if condition is None:
+        if condition is False:
             return
         for layers, forms, before in saved:
             sizes = [form[0].numel() for form in forms]
@@ -38,9 +39,11 @@ class BufferBackup:
             kept = [(now, old) for now, form, old in pairs if now is not None and _form(now) == form]
             if kept:
                 buffers, olds = (list(part) for part in zip(*kept, strict=True))
-                chosen = torch.where(move(condition, before.device), torch.cat(olds), _joined(buffers))
+                chosen = torch.cat(olds)
+                if isinstance(condition, Tensor):
+                    chosen = chosen.where(move(condition, before.device), _joined(buffers))
                 parts = chosen.split([buffer.numel() for buffer in buffers])
-                compat.foreach_copy(buffers, [part.view_as(x) for part, x in zip(parts, buffers, strict=True)])
+                compat.foreach("copy_", buffers, [part.view_as(x) for part, x in zip(parts, buffers, strict=True)])
 
 
 def _form(tensor: Tensor) -> _Form:

@@ -20,13 +20,14 @@ class _Skipped(Exception):
 
 
 class Gate:
-    """Stands before `optimizer.step`, and asks for a verdict once the gradients are final.
+    """A wrapper of `optimizer.step` that asks for a verdict once the gradients are final.
 
-    A fused optimizer gets the verdict as the overflow flag that it already obeys on the device. Any other costs one
-    host read. Either way this happens after a GradScaler has looked at the gradients, so its scale moves as ever.
+    A fused optimizer gets a verdict that is on the device as the overflow flag that it already obeys. Any other step
+    is left before it updates anything. Either way this happens after a GradScaler has looked at the gradients, so its
+    scale moves as ever.
     """
 
-    def __init__(self, optimizer: Optimizer, verdict: Callable[[], Tensor | None], on_skip: Callable[[], None]) -> None:
+    def __init__(self, optimizer: Optimizer, verdict: Callable[[], Tensor | bool], on_skip: Callable[[], None]) -> None:
         self._optimizer = optimizer
         self._verdict = verdict
         self._replaced = vars(optimizer).get("step")
@@ -53,13 +54,14 @@ class Gate:
 
     def _decide(self, loss: Any) -> Any:
         skip = self._verdict()
-        if skip is not None:
-            if self._obeys_flag():
-                flag = move(skip.float(), self._optimizer.param_groups[0]["params"][0].device)
-                attributes = vars(self._optimizer)
-                attributes["found_inf"] = flag.maximum(attributes.get("found_inf", flag).clamp(max=1))
-            elif skip.item():
-                raise _Skipped(loss)
+        if isinstance(skip, Tensor) and self._obeys_flag():
+            flag = move(skip.float(), self._optimizer.param_groups[0]["params"][0].device)
+            attributes = vars(self._optimizer)
+            attributes["found_inf"] = (
+                flag.maximum(attributes["found_inf"].clamp(max=1)) if "found_inf" in attributes else flag
+            )
+        elif skip:
+            raise _Skipped(loss)
         return loss
 
     def _obeys_flag(self) -> bool:
@@ -72,7 +74,7 @@ class Gate:
         return all(optimizer.state.get(p) or p.grad is None for group in stateful for p in group["params"])
 
     def remove(self) -> None:
-        self._verdict = lambda: None  # in case something has wrapped the gate, which then has to stay
+        self._verdict = lambda: False  # in case something has wrapped the gate, which then has to stay
         attributes = vars(self._optimizer)
         if attributes.get("step") is self._gated:
             del attributes["step"]

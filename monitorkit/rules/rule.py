@@ -1,136 +1,171 @@
-"""Deciding a rule. Everything here stays on the device, so no decision waits for it."""
+"""A rule: its test of a reading, and the state that it carries from one reading to the next.
+
+The state lives on the host. The test alone is written with operators that arrays and tensors share, so that a guard
+which may not wait for the host can take it on the device, with the very result that the host will get a step later.
+"""
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from monitorkit.config.rule import RuleSpec
 from monitorkit.devices import upload
-from monitorkit.stats.history import History
-from monitorkit.stats.reading import Reading
+from monitorkit.stats.history import Baseline, History
+from monitorkit.stats.summary import Reading
 
 
 class Verdict(NamedTuple):
-    """What a rule made of one reading, as scalar tensors.
+    """What a rule's test makes of one reading, as arrays or as tensors like that reading's.
 
     Attributes:
-        group: The index of the group that crossed furthest, which `value` is of.
-        firings: How many there have been.
-        level_changed: The readings that fired have become the history.
-        exhausted: The run of skips has reached `max_consecutive`.
-        spoiled: The batch was bad: its step is skipped, by this rule or by the GradScaler.
+        broken: For each group, whether its value is not finite.
+        crosses: For each group, whether it is watched, and broken or beyond a threshold.
+        fires: For each group, whether it has now crossed `patience` times in a row.
+        skips: Whether the rule skips the step.
+        is_bad_batch: Whether the rule skips it, or would if a GradScaler did not do so anyway.
         gain: What `clip` multiplies the gradients by.
     """
 
-    fired: Tensor
-    group: Tensor
-    value: Tensor
-    firings: Tensor
-    level_changed: Tensor
-    exhausted: Tensor
-    skip: Tensor
-    spoiled: Tensor
-    gain: Tensor
+    broken: Any
+    crosses: Any
+    fires: Any
+    skips: Any
+    is_bad_batch: Any
+    gain: Any
+
+
+class Outcome(NamedTuple):
+    """A firing.
+
+    Attributes:
+        group: The index of the group that crossed furthest, which `value` is of.
+        level_changed: The readings that fired have become the history.
+        exhausted: The run of skips has reached `max_consecutive`.
+    """
+
+    group: int
+    value: float
+    skipped: bool
+    level_changed: bool
+    exhausted: bool
 
 
 class Rule:
-    """
+    """The `when` of one job.
+
     Args:
-        history: That of the tested stat, if it has one. The rule decides what enters it.
-        kind: The tested stat's history suffix.
+        history, kind: Those of the tested stat, if it has a history suffix.
         degree: The power with which the tested stat grows when the gradients are scaled.
     """
 
     def __init__(
-        self,
-        spec: RuleSpec,
-        groups: tuple[str, ...],
-        history: History | None,
-        kind: str | None,
-        degree: int,
-        device: torch.device,
+        self, spec: RuleSpec, groups: tuple[str, ...], history: History | None, kind: str | None, degree: int
     ) -> None:
         self.spec = spec
-        self.history = history
-        self._kind = kind
+        self.firings = 0
+        self._history = history
+        self._kind = kind or ""
         self._degree = degree
-        self._tested = upload(spec.tested(groups), device, torch.bool)
-        self._streak = torch.zeros(len(groups), dtype=torch.int64, device=device)
-        self._count = self._skips_in_a_row = torch.zeros((), dtype=torch.int64, device=device)
+        self._watched = np.array(spec.tested(groups))
+        self._streak = np.zeros(len(groups), dtype=np.int64)
+        self._skips_in_a_row = 0
+        # The rule decides what enters a history that it compares with.
+        self.own_history = history if kind in ("ratio", "zscore") else None
         # The finite readings that have fired in a row, which may turn out to be the new level.
-        self._held = History(len(groups), history.window, device) if history else None
+        self._held = History(len(groups), self.own_history.window) if self.own_history else None
 
-    def judge(self, reading: Reading, plain: Reading, step: int, overflowed: Tensor | None) -> Verdict:
-        """Tests a reading and moves the rule's state on.
+    def test(self, plain: Reading, step: int, overflowed: Any, tested: Reading | None = None) -> Verdict:
+        """Changes no state.
 
         Args:
-            overflowed: Whether a GradScaler will skip this step as a matter of routine. The rule then stands still.
+            plain: The tested stat without its history suffix.
+            overflowed: Whether a GradScaler will skip this step as a matter of routine, if there is one.
+            tested: The stat with its suffix, if that has been worked out already.
         """
-        spec = self.spec
-        broken = (reading.known & ~reading.value.isfinite()) | (plain.known & ~plain.value.isfinite())
-        excess = self._excess(reading).where(~broken, torch.inf)
-        offends = (excess > 0) & self._tested & (step >= spec.after)
-        counts = torch.ones_like(broken[0]) if overflowed is None else ~overflowed
-        crosses = offends & counts
-        self._streak = torch.where(counts, (self._streak + 1) * crosses, self._streak)
-        firing = crosses & (self._streak >= spec.patience)
-        fired = firing.any()
-        self._count = self._count + fired
+        spec, baseline = self.spec, None
+        if self._history is not None and (tested is None or "clip" in spec.then):
+            baseline = Baseline(*_beside(plain, np.stack(self._history.baseline(self._kind))))
+            tested = baseline.apply(plain)
+        tested = tested or plain
+        is_armed = self._watched & (step >= spec.after)
+        watched, ripe = _beside(plain, np.stack([is_armed, self._streak + 1 >= spec.patience]))
 
-        never = torch.zeros_like(fired)
-        skip = fired if "skip_step" in spec.then else (firing & broken).any() if "clip" in spec.then else never
-        worst = excess.where(firing, -torch.inf).argmax()[None]
-        gain = self._gain(plain, firing & ~broken) if "clip" in spec.then else torch.ones_like(excess[0])
-        level_changed = self._remember(plain, crosses, firing & ~broken, counts) if self.history else never
-        run = (self._skips_in_a_row + 1) * (skip & ~level_changed)
-        self._skips_in_a_row = torch.where(counts, run, self._skips_in_a_row)
-        plain_value = plain.value.gather(0, worst)[0]
-        return Verdict(
-            fired=fired,
-            group=worst[0],
-            value=reading.value.gather(0, worst)[0].where(plain_value.isfinite(), plain_value),
-            firings=self._count,
-            level_changed=level_changed,
-            exhausted=skip & (self._skips_in_a_row >= spec.max_consecutive),
-            skip=skip,
-            spoiled=skip | (offends.any() & ~counts),
-            gain=gain,
-        )
+        broken = plain.known & ~(abs(plain.value) < np.inf)
+        if self._history is not None:
+            broken = broken | (tested.known & (abs(tested.value) == np.inf))
+        offends = broken
+        if spec.above is not None:
+            offends = offends | (tested.known & (tested.value > spec.above))
+        if spec.below is not None:
+            offends = offends | (tested.known & (tested.value < spec.below))
+        offends = offends & watched
+        crosses = offends if overflowed is None else offends & ~overflowed
+        fires = crosses & ripe if spec.patience > 1 else crosses
 
-    def _excess(self, reading: Reading) -> Tensor:
-        """How far each value lies beyond a threshold; zero or less if it does not."""
-        excess = torch.zeros_like(reading.value)
-        if self.spec.above is not None:
-            excess = reading.value - self.spec.above
-        if self.spec.below is not None:
-            excess = excess.maximum(self.spec.below - reading.value)
-        return excess.where(reading.known, 0.0)
+        skips, gain = False, 1.0
+        if "skip_step" in spec.then:
+            skips = fires.any()
+        elif "clip" in spec.then:
+            skips, gain = (fires & broken).any(), self._gain(plain, baseline, fires & ~broken)
+        is_bad_batch = skips if overflowed is None else skips | (offends.any() & overflowed)
+        return Verdict(broken, crosses, fires, skips, is_bad_batch, gain)
 
-    def _gain(self, plain: Reading, clipped: Tensor) -> Tensor:
-        assert self.spec.above is not None
-        centre, unit = self.history.baseline(self._kind) if self.history and self._kind else (0.0, 1.0)
-        gain = ((centre + self.spec.above * unit) / plain.value) ** (1 / self._degree)
-        return gain.where(clipped, 1.0).amin()
+    def _gain(self, plain: Reading, baseline: Baseline | None, clipped: Any) -> Any:
+        limit = self.spec.above if baseline is None else baseline.centre + self.spec.above * baseline.unit
+        gains = (limit / plain.value) ** (1 / self._degree)
+        return (torch if isinstance(gains, Tensor) else np).where(clipped, gains, 1.0).min()
 
-    def _remember(self, plain: Reading, crosses: Tensor, outliers: Tensor, counts: Tensor) -> Tensor:
+    def update(self, plain: Reading, tested: Reading, verdict: Verdict) -> Outcome | None:
+        """Moves the state on by a reading on the host, unless a GradScaler has overflowed."""
+        self._streak = (self._streak + 1) * verdict.crosses
+        level_changed = self._remember(plain, verdict)
+        self._skips_in_a_row = self._skips_in_a_row + 1 if verdict.skips and not level_changed else 0
+        if not verdict.fires.any():
+            return None
+        self.firings += 1
+        group = self._furthest(tested, verdict)
+        value = tested.value[group] if np.isfinite(plain.value[group]) else plain.value[group]
+        exhausted = self._skips_in_a_row >= self.spec.max_consecutive
+        return Outcome(group, float(value), bool(verdict.skips), level_changed, exhausted)
+
+    def _furthest(self, tested: Reading, verdict: Verdict) -> int:
+        above = np.inf if self.spec.above is None else self.spec.above
+        below = -np.inf if self.spec.below is None else self.spec.below
+        excess = np.where(verdict.broken, np.inf, np.maximum(tested.value - above, below - tested.value))
+        return int(np.where(verdict.fires, excess, -np.inf).argmax())
+
+    def _remember(self, plain: Reading, verdict: Verdict) -> bool:
         """Keeps what crossed out of the history, so that one spike cannot hide the next, until it proves to last."""
-        assert self.history is not None
-        assert self._held is not None
-        self.history.push(Reading(plain.value, plain.known & ~crosses & counts))
-        self._held.clear(~outliers & counts)
+        if self.own_history is None or self._held is None:
+            return False
+        self.own_history.push(Reading(plain.value, plain.known & ~verdict.crosses))
+        outliers = verdict.fires & ~verdict.broken
+        if not (outliers.any() or self._held.pushed.any()):
+            return False
+        self._held.clear(~outliers)
         self._held.push(Reading(plain.value, outliers))
         lasting = self._held.pushed >= self.spec.max_consecutive
-        self.history.adopt(self._held, lasting)
+        self.own_history.adopt(self._held, lasting)
         self._held.clear(lasting)
-        self._streak = self._streak * ~lasting
-        return lasting.any()
+        self._streak[lasting] = 0
+        return bool(lasting.any())
 
-    def state(self) -> dict[str, object]:
-        held = self._held.state() if self._held else None
-        return {"count": self._count, "streak": self._streak, "skips_in_a_row": self._skips_in_a_row, "held": held}
+    def state_dict(self) -> dict[str, object]:
+        counts = {"count": self.firings, "streak": self._streak, "skips_in_a_row": self._skips_in_a_row}
+        held = self._held.state_dict() if self._held else None
+        return {**{name: torch.tensor(count, device="cpu") for name, count in counts.items()}, "held": held}
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self._count, self._streak, self._skips_in_a_row = state["count"], state["streak"], state["skips_in_a_row"]
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.firings, self._skips_in_a_row = int(state["count"]), int(state["skips_in_a_row"])
+        self._streak = np.array(state["streak"].tolist())
         if self._held and state["held"]:
-            self._held.restore(state["held"])
+            self._held.load_state_dict(state["held"])
+
+
+def _beside(reading: Reading, array: np.ndarray) -> Any:
+    """The array, on the reading's device if it is on one."""
+    if not isinstance(reading.value, Tensor):
+        return array
+    return upload(array, reading.value.device, torch.bool if array.dtype == bool else torch.float64)

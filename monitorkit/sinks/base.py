@@ -1,12 +1,14 @@
-"""What sinks receive."""
+"""What a sink is, and what it receives."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor
 
+from monitorkit.config.spec import MonitorSpec
 from monitorkit.plan.job import Job
 
 
@@ -32,7 +34,8 @@ Cell = float | str | Histogram | None
 
 @dataclass(frozen=True)
 class Firing:
-    """
+    """One time that a rule fired.
+
     Attributes:
         layer: For the group `total`, the layer that adds most to it.
         rank: The one whose own data was worst, where that can be known.
@@ -67,34 +70,52 @@ class Report:
     def is_table(self) -> bool:
         return "table" in self.job.spec.to and bool(self.columns) and not self.is_count
 
-    def items(self) -> Iterator[tuple[str, float | str | Histogram]]:
-        """Each key that has a value."""
-        for stat, column in self.columns.items():
-            prefix = f"{self.job.label}/{stat}/"
-            for group, value in zip(self.groups, column, strict=True):
-                if value is not None:
-                    yield prefix + group, value
-
     @property
     def is_empty(self) -> bool:
         return not self.tensors and all(value is None for column in self.columns.values() for value in column)
 
 
-class Sink(Protocol):
-    name: str
+class Sink:
+    """Where results go. A sink of your own implements `log`, and `close` if it needs to.
 
-    def write(self, reports: Sequence[Report]) -> None: ...
+    Sinks are called on the training thread of rank 0. One that fails is named in a warning, and training goes on.
+    """
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def open(self, monitors: Sequence[MonitorSpec]) -> None:
+        """Called before the first step of each `fit`, `validate`, `test` or `predict`."""
+
+    def log(self, step: int, values: Mapping[str, float | Histogram]) -> None:
+        """Takes one step's values of the monitors that go `to: charts`, by key."""
+
+    def write(self, reports: Sequence[Report]) -> None:
+        """Takes the reports of all monitors, with their tables, tensors and firings."""
+
+    def link_incident(self, folder: Path, text: str) -> None:
+        """Is told of an incident that has been written."""
+
+    def close(self) -> None:
+        """Called when that `fit`, `validate`, `test` or `predict` ends."""
 
 
-def chart_rows(reports: Sequence[Report]) -> Iterator[tuple[int, dict[str, float], dict[str, Histogram]]]:
-    """The values that are bound for charts: for each step, its numbers and its histograms."""
-    rows: dict[int, tuple[dict[str, float], dict[str, Histogram]]] = {}
-    for report in reports:
-        if "charts" in report.job.spec.to:
-            numbers, histograms = rows.setdefault(report.step, ({}, {}))
-            for key, value in report.items():
-                if isinstance(value, Histogram):
-                    histograms[key] = value
-                elif not isinstance(value, str):
-                    numbers[key] = float(value)
-    return ((step, *row) for step, row in rows.items() if any(row))
+def describe(report: Report, firing: Firing) -> str:
+    """A firing in words."""
+    rule = report.job.spec.rule
+    assert rule is not None
+    if firing.threshold is None:
+        stat = report.job.spec.tested
+        finding = f"{stat.plain.key if stat else rule.stat} is {firing.value}, which is not finite"
+    else:
+        side = "above" if firing.value > firing.threshold else "below"
+        finding = f"{rule.stat} is {firing.value:.4g}, {side} {firing.threshold:g}"
+    blamed = "most of all" if firing.threshold is not None else "including"
+    where = firing.group + (f" ({blamed} {firing.layer})" if firing.layer else "")
+    where += f" on rank {firing.rank}" if firing.rank is not None else ""
+    outcome = " The step was skipped." if firing.skipped else " The gradients were clipped." * ("clip" in rule.then)
+    # A hint about a threshold would misdiagnose a NaN.
+    is_apt = firing.threshold is not None or (rule.above is None and rule.below is None)
+    hint = f" {rule.hint}" if rule.hint and is_apt else ""
+    return f"{report.job.label} fired at step {report.step} in {where}: {finding}.{outcome}{hint}"

@@ -20,7 +20,7 @@ def show(renderable: RenderableType) -> None:
 
 
 class ConsoleLog(logging.Handler):
-    """Takes over the console from the root logger's handlers, and passes records on to its other ones."""
+    """A handler that takes over the console from the root logger's, and passes records on to its other ones."""
 
     def __init__(self, rank: int, folder: Path) -> None:
         super().__init__()

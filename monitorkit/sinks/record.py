@@ -7,9 +7,9 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from monitorkit import record_format
+from monitorkit import formats
 from monitorkit.config.spec import MonitorSpec
-from monitorkit.sinks.base import Histogram, Report
+from monitorkit.sinks.base import Histogram, Report, Sink
 
 _Layout = tuple[str, tuple[str, ...], tuple[str, ...]]
 
@@ -19,18 +19,21 @@ def new_launch(root: Path) -> Path:
     return root / f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S-%f}"
 
 
-class RecordSink:
-    """Names are written once, in `layout` lines, so a `values` line holds little but numbers."""
+class RecordSink(Sink):
+    """The record's writer. Names are written once, in `layout` lines, so a `values` line holds little but numbers."""
 
     name = "The local record"
 
     def __init__(self, folder: Path, specs: Sequence[MonitorSpec]) -> None:
         self.folder = folder
         monitors = {spec.name: spec.resolved() for spec in specs}
-        header = {"format": record_format.FORMAT, "version": record_format.VERSION, "monitors": monitors}
+        header = {"format": formats.FORMAT, "version": formats.VERSION, "monitors": monitors}
         self._owed: list[dict[str, Any]] = [header]  # lines that a reader cannot do without
         self._layouts: dict[_Layout, int] = {}
         self._torn = False
+
+    def open(self, monitors: Sequence[MonitorSpec]) -> None:
+        self.write([])
 
     def write(self, reports: Sequence[Report]) -> None:
         layouts = dict(self._layouts)
@@ -62,6 +65,6 @@ class RecordSink:
             lines = [*self._owed, *lines]
         text = "\n" * self._torn + "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
         self._torn = True
-        with (self.folder / record_format.FILE_NAME).open("a", encoding="utf-8") as file:
+        with (self.folder / formats.FILE_NAME).open("a", encoding="utf-8") as file:
             file.write(text)
         self._torn, self._owed = False, []

@@ -7,7 +7,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from monitorkit.errors import plural
-from monitorkit.sinks.base import Cell, Histogram, Report
+from monitorkit.sinks.base import Cell, Histogram, Report, Sink
 from monitorkit.sinks.console import show
 
 MOST_ROWS = 60
@@ -39,7 +39,9 @@ def text_of(cell: str | float | None) -> str:
     return f"{cell:,.0f}" if float(cell).is_integer() and abs(cell) < 1e15 else f"{cell:.4g}"
 
 
-class ConsoleTables:
+class ConsoleTables(Sink):
+    """Tables on the console."""
+
     name = "Printing a table"
 
     def write(self, reports: Sequence[Report]) -> None:

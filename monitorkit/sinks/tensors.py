@@ -8,16 +8,14 @@ from safetensors.torch import save
 from torch import Tensor
 
 from monitorkit.errors import suggest
-from monitorkit.sinks.base import Report
-from monitorkit.sinks.files import write_whole
-
-VERSION = 1
+from monitorkit.formats import TENSOR_FILE_VERSION, write_whole
+from monitorkit.sinks.base import Report, Sink
 
 ByLayer = dict[str, dict[str, Tensor]]
 
 
-class TensorFiles:
-    """Keeps one file per job, which each report replaces whole."""
+class TensorFiles(Sink):
+    """One file per job, which each report replaces whole."""
 
     name = "Saving channels and features"
 
@@ -29,12 +27,18 @@ class TensorFiles:
             if report.tensors:
                 job = report.job
                 tensors = {f"{layer}/{stat}": t for layer, stats in report.tensors.items() for stat, t in stats.items()}
-                metadata = {"format": f"monitorkit-{job.spec.kind}", "version": VERSION, "step": report.step}
+                metadata = {
+                    "format": f"monitorkit-{job.spec.kind}",
+                    "version": TENSOR_FILE_VERSION,
+                    "step": report.step,
+                }
                 path = self._folder / job.spec.kind / (re.sub(r"[^\w.-]", "_", job.label) + ".safetensors")
                 write_whole(path, save(tensors, {key: str(value) for key, value in metadata.items()}))
 
 
-class ChannelStore:
+class ChannelStore(Sink):
+    """The latest vectors of each per-channel monitor."""
+
     name = "Keeping channels"
 
     def __init__(self) -> None:

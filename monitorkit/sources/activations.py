@@ -1,123 +1,136 @@
-"""The `input`, `output`, `output_grad` and `attention` sources."""
+"""The sources whose tensors pass by during a batch: `input`, `output`, `output_grad` and `batch`."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Collection, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from monitorkit import compat
-from monitorkit.devices import home_of, move, plain_math
-from monitorkit.kernels.attention import Attention, per_query
+from monitorkit.errors import abridge
 from monitorkit.plan.job import Job, Probe
 from monitorkit.plan.layers import Layer
-from monitorkit.sources.attention import AttentionTap
-from monitorkit.sources.base import Reader
-from monitorkit.sources.catalog import ATTENTION_STATS, SOURCES
-from monitorkit.sources.loss_scale import LossScale
-from monitorkit.sources.picking import parse_path, pick
+from monitorkit.sources import timing
+from monitorkit.sources.base import Listener, Source, Sources
+from monitorkit.sources.picking import parse_path, pick, tensors_in
 from monitorkit.sources.taps import Tap
 
-_Site = tuple[str, str | None, Layer]  # source, select, module
+Channel = tuple[str, str | None]  # a source, and its `select`
 
 
-class Recipient(NamedTuple):
-    offer: Callable[[Layer, Tensor, Tensor | None, Tensor | None], None]  # layer, tensor, factor, mask
-    fail: Callable[[Layer, Exception], None]
+class Attachable(Protocol):
+    def attach(self) -> None: ...
+
+    def detach(self) -> None: ...
 
 
-class Activations(Reader):
-    """Hooks exist only during due batches, so idle steps, checkpoints and copies of the model never meet them."""
+class TappedSource(Source):
+    """A source that hooks modules. Hooks exist only during due batches, so idle steps and copies never meet them."""
 
-    def __init__(self, loss_scale: LossScale, data_parallel: int, device: torch.device) -> None:
-        self._device = device
-        self._data_parallel = data_parallel
-        self._loss_scale = loss_scale
-        self._taps: dict[str | None, dict[_Site, Tap | AttentionTap]] = {}  # by stage
-        self._attached: Iterable[Tap | AttentionTap] = ()
-        self._recipients: dict[_Site, list[tuple[Recipient, Tensor | None]]] = {}
-        self._compiler = ExitStack()
-        self.heard: set[_Site] = set()
+    def __init__(self, context: Sources) -> None:
+        super().__init__(context)
+        self._taps: dict[str | None, dict[object, Attachable]] = {}  # by stage
+        self._attached: Collection[Attachable] = ()
+        self._listeners: dict[Channel, list[tuple[Listener, Tensor | None]]] = {}  # each with its mask
+        self._heard: dict[Channel, set[Layer]] = {}
+        self._is_timed = False
+        context.cleanup.callback(self.stop_listening)
 
-    def prepare(self, jobs: Iterable[Job]) -> None:
-        for job in jobs:
-            for read in job.reads.values():
-                source, select = read.probe.source, read.probe.select
-                if SOURCES[source].layers == "module":
-                    taps = self._taps.setdefault(job.hook.stage, {})
-                    for site in ((source, select, layer) for layer in read.layers):
-                        if source == "attention":
-                            # One tap serves both of its stats.
-                            layer = site[2]
-                            taps[source, None, layer] = AttentionTap(layer.owner, partial(self._hear_attention, layer))
-                        elif site not in taps:
-                            taps[site] = Tap(site[2].owner, source, parse_path(select), partial(self._hear, site))
-        if self._taps:
-            self._compiler.enter_context(compat.compiler_sees_hooks())
+    def _taps_of(self, stage: str | None) -> dict[object, Attachable]:
+        if not self._taps:
+            self.context.cleanup.enter_context(compat.compiler_sees_hooks())
+        return self._taps.setdefault(stage, {})
 
-    def listen(self, probe: Probe, layers: Iterable[Layer], batch: Any, recipient: Recipient) -> None:
-        """Until `stop`, sends these layers' tensors to the recipient."""
+    def listen(self, listener: Listener, batch: Any, stage: str | None, n: int) -> None:
+        probe = listener.probe
         mask = pick(batch, parse_path(probe.mask)) if probe.mask else None
         if probe.mask and mask is None:
             raise KeyError(f"the batch has no tensor at `mask: {probe.mask}`")
-        for layer in layers:
-            self._recipients.setdefault((probe.source, probe.select, layer), []).append((recipient, mask))
+        self._listeners.setdefault((probe.source, probe.select), []).append((listener, mask))
+        self._is_timed = stage == "train" and self.context.stopwatch.is_on
+        if not self._attached:
+            # All of the stage's taps, due or not: a compiled model then needs two graphs, not one per set of monitors.
+            self._attached = self._taps[stage].values()
+            for tap in self._attached:
+                tap.attach()
 
-    def start(self, stage: str | None) -> None:
-        # All of the stage's taps, due or not: a compiled model then needs two graphs, not one per set of due monitors.
-        self._attached = self._taps[stage].values()
-        for tap in self._attached:
-            tap.attach()
-
-    def stop(self) -> None:
+    def stop_listening(self) -> None:
         for tap in self._attached:
             tap.detach()
         self._attached = ()
-        self._recipients.clear()
+        self._listeners.clear()
 
-    def close(self) -> None:
-        self.stop()
-        self._compiler.close()
+    def _silent_layers(self, job: Job, channels: Sequence[Channel]) -> str:
+        heard = set().union(*(self._heard.get(channel, ()) for channel in channels))
+        return abridge([layer.name for layer in job.own_read.layers if layer not in heard], 8)
 
-    def _hear(self, site: _Site, tensor: Tensor) -> None:
-        if recipients := self._recipients.get(site):
-            self.heard.add(site)
-            factor = self._gradient_factor(tensor) if site[0] == "output_grad" else None
-            for recipient, mask in recipients:
+
+class Activations(TappedSource):
+    """What modules get and give, and the gradient of what they give."""
+
+    def __init__(self, context: Sources) -> None:
+        super().__init__(context)
+        self._factor: Tensor | None = None
+
+    def prepare(self, job: Job, probe: Probe, fields: Collection[str], layers: Sequence[Layer]) -> None:
+        taps, channel = self._taps_of(job.hook.stage), (probe.source, probe.select)
+        heard = self._heard.setdefault(channel, set())
+        for layer in layers:
+            if (channel, layer) not in taps:
+                on_tensor = partial(self._on_tensor, channel, layer, heard)
+                taps[channel, layer] = Tap(layer.owner, probe.source, parse_path(probe.select), on_tensor)
+
+    def listen(self, listener: Listener, batch: Any, stage: str | None, n: int) -> None:
+        super().listen(listener, batch, stage, n)
+        self._factor = None
+
+    def on_before_optimizer_step(self, *_: object) -> None:
+        self._factor = None  # a scaler moves its scale after each step
+
+    def _on_tensor(self, channel: Channel, layer: Layer, heard: set[Layer], tensor: Tensor) -> None:
+        start = timing.clock()
+        for listener, mask in self._listeners.get(channel, ()):
+            if layer in listener.memberships:
+                heard.add(layer)
+                factor = self._gradient_factor() if channel[0] == "output_grad" else None
                 if tensor.is_nested:  # the padding is gone already
-                    recipient.offer(site[2], torch.cat(tensor.unbind()), factor, None)
+                    listener.offer(layer, torch.cat(tensor.detach().unbind()), factor)
                 else:
-                    recipient.offer(site[2], tensor, factor, mask)
+                    listener.offer(layer, tensor, factor, mask)
+        if self._is_timed:
+            self.context.stopwatch.spent(timing.clock() - start)
 
-    def _hear_attention(self, layer: Layer, calls: Callable[[], Iterator[Attention]]) -> None:
-        wanted = {stat: self._recipients.get(("attention", stat, layer), []) for stat in ATTENTION_STATS}
-        recipients = [(stat, *pair) for stat, pairs in wanted.items() for pair in pairs]
-        if not recipients:
-            return
-        self.heard.add(("attention", None, layer))
-        try:
-            with plain_math(self._device):
-                for call in calls():
-                    values, sees = per_query(call, entropy=bool(wanted["entropy"]))
-                    for stat, recipient, mask in recipients:
-                        keep = sees
-                        if mask is not None and mask.shape == sees.shape[:2]:  # a nested tensor has no padding left
-                            keep = sees & (move(mask, sees.device)[..., None] != 0)
-                        recipient.offer(layer, values[stat], None, keep)
-        except Exception as error:
-            for _, recipient, _ in recipients:
-                recipient.fail(layer, error)
-
-    def _gradient_factor(self, gradient: Tensor) -> Tensor | None:
+    def _gradient_factor(self) -> Tensor | None:
         """Each rank differentiates the mean over its own samples, and the loss is the mean over all of them."""
-        factor = self._loss_scale.factor(None, "backward")
-        if self._data_parallel == 1:
-            return factor
-        if factor is None:
-            factor = torch.ones((), dtype=torch.float64, device=home_of(gradient.device))
-        return factor / self._data_parallel
+        loss_scale, ranks = self.context.loss_scale, self.context.topology.data_parallel
+        if self._factor is None and (loss_scale.is_on or ranks > 1):
+            factor = loss_scale.factor(None, "backward")
+            self._factor = (torch.ones((), device=self.context.loop.device) if factor is None else factor) / ranks
+        return self._factor
 
     def why_empty(self, hook: str) -> str:
         return "the selected modules did not run, or gave no finite element in the selected tensor"
+
+    def why_silent(self, job: Job) -> str | None:
+        spec = job.spec
+        if silent := self._silent_layers(job, [(spec.source, select) for select in spec.select]):
+            here = " on this rank" * (self.context.topology.world > 1)
+            return (
+                f"Monitor {spec.name} got no {spec.source} from {silent} in its first reading: "
+                f"not called{here}, or no such floating tensor there. They are read if that changes."
+            )
+        return None
+
+
+class Batches(Source):
+    """The batch, read as it arrives: the step may change it."""
+
+    def listen(self, listener: Listener, batch: Any, stage: str | None, n: int) -> None:
+        (whole,) = listener.memberships
+        for _, tensor in tensors_in(batch):
+            if tensor.is_floating_point():
+                listener.offer(whole, tensor)
+
+    def why_empty(self, hook: str) -> str:
+        return "the batch holds no floating-point tensor"

@@ -1,40 +1,98 @@
-"""Seeing the queries and keys of stock attention, without touching the call that the model makes."""
+"""The `attention` source: the queries and keys of stock attention, seen without touching the model's call."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.hooks import RemovableHandle
 
 from monitorkit import compat
-from monitorkit.kernels.attention import Attention
+from monitorkit.catalog import SOURCES
+from monitorkit.devices import move, plain_math
+from monitorkit.kernels.attention import Attention, per_query
+from monitorkit.plan.job import Job, Probe
+from monitorkit.plan.layers import Layer
+from monitorkit.sources import timing
+from monitorkit.sources.activations import TappedSource
 from monitorkit.sources.taps import Inert
 
 # Takes a way to get the calls, so that whatever goes wrong in working them out is the listener's to report.
-Listener = Callable[[Callable[[], Iterator[Attention]]], None]
+OnCalls = Callable[[Callable[[], Iterator[Attention]]], None]
+
+_HEARD = ("attention", None)
+
+
+class AttentionScores(TappedSource):
+    """For each query, its largest logit and the entropy of its weights. One tap serves both."""
+
+    def prepare(self, job: Job, probe: Probe, fields: Collection[str], layers: Sequence[Layer]) -> None:
+        for layer in layers:
+            self._taps_of(job.hook.stage)[layer] = AttentionTap(layer.owner, partial(self._on_calls, layer))
+
+    def _on_calls(self, layer: Layer, calls: Callable[[], Iterator[Attention]]) -> None:
+        listeners = []
+        for stat in SOURCES["attention"].own_stats:
+            due = self._listeners.get(("attention", stat), ())
+            listeners += [(stat, listener, mask) for listener, mask in due if layer in listener.memberships]
+        if not listeners:
+            return
+        start = timing.clock()
+        self._heard.setdefault(_HEARD, set()).add(layer)
+        try:
+            with plain_math(self.context.loop.device):
+                for call in calls():
+                    values, sees = per_query(call, entropy=any(stat == "entropy" for stat, _, _ in listeners))
+                    for stat, listener, mask in listeners:
+                        listener.offer(layer, values[stat], None, _counted_queries(values[stat], sees, mask))
+        except Exception as error:
+            for _, listener, _ in listeners:
+                listener.fail(layer, error)
+        if self._is_timed:
+            self.context.stopwatch.spent(timing.clock() - start)
+
+    def why_empty(self, hook: str) -> None:
+        return None
+
+    def why_silent(self, job: Job) -> str | None:
+        if silent := self._silent_layers(job, [_HEARD]):
+            return (
+                f"Monitor {job.spec.name} saw no attention in {silent}. It sees nn.MultiheadAttention and "
+                "F.scaled_dot_product_attention outside compiled code: load Hugging Face models with "
+                "attn_implementation='sdpa', and under torch.compile wrap these modules' calls in "
+                "torch.compiler.disable or compile the rest of the block alone."
+            )
+        return None
+
+
+def _counted_queries(values: Tensor, sees: Tensor | None, mask: Tensor | None) -> Tensor | None:
+    if mask is None or mask.shape != values.shape[:2]:  # a nested tensor has no padding left
+        return sees
+    return mask if sees is None else sees & (move(mask, sees.device)[..., None] != 0)
 
 
 class AttentionTap:
-    """Listens to the attention within one module's calls, between `attach` and `detach`."""
+    """A listener to the attention within one module's calls, between `attach` and `detach`."""
 
-    def __init__(self, module: nn.Module, listener: Listener) -> None:
+    def __init__(self, module: nn.Module, on_calls: OnCalls) -> None:
         self._module = module
-        self._listener = listener
-        self._handles: list[RemovableHandle] = []
-        self._modes: list[_Overhear] = []
+        self._on_calls = on_calls
+        self._modes: list[_WatchAttention] = []
+        self._hooks = [
+            compat.ModuleHook(module, _Hook(self._enter), is_pre=True),
+            compat.ModuleHook(module, _Hook(self._leave), is_pre=False, always_call=True),
+        ]
 
     def attach(self) -> None:
-        before = self._module.register_forward_pre_hook(_Hook(self._enter), with_kwargs=True)
-        after = self._module.register_forward_hook(_Hook(self._leave), always_call=True)
-        self._handles = [compat.with_steady_key(before), compat.with_steady_key(after)]
+        for hook in self._hooks:
+            hook.attach()
 
     def detach(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+        for hook in self._hooks:
+            hook.detach()
 
     @torch.compiler.disable
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -42,22 +100,22 @@ class AttentionTap:
             return
         if isinstance(module, nn.MultiheadAttention):
             # From its arguments: a function mode would take the module off its fast path.
-            self._hear(lambda: _multihead_calls(module, args, kwargs))
+            self._notify(lambda: _multihead_calls(module, args, kwargs))
         else:
-            self._modes.append(_Overhear(self._hear).__enter__())
+            self._modes.append(_WatchAttention(self._notify).__enter__())
 
     def _leave(self, module: nn.Module, *_: object) -> None:
         if module is self._module and self._modes:
             self._modes.pop().__exit__(None, None, None)
 
     @torch.compiler.disable
-    def _hear(self, calls: Callable[[], Iterator[Attention]]) -> None:
+    def _notify(self, calls: Callable[[], Iterator[Attention]]) -> None:
         with compat.outside_dispatch_modes():
-            self._listener(calls)
+            self._on_calls(calls)
 
 
 class _Hook:
-    """Does nothing in compiled code, which cannot be listened to, or in a copy of the model."""
+    """A hook that does nothing in compiled code, which cannot be listened to, or in a copy of the model."""
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
@@ -70,8 +128,10 @@ class _Hook:
         return Inert, ()
 
 
-class _Overhear(TorchFunctionMode):
-    def __init__(self, listener: Listener) -> None:
+class _WatchAttention(TorchFunctionMode):
+    """A function mode that reports each `scaled_dot_product_attention`."""
+
+    def __init__(self, listener: OnCalls) -> None:
         super().__init__()
         self._listener = listener
 

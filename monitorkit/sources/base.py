@@ -1,50 +1,129 @@
-"""What all readers have in common."""
+"""What a source is, and what the sources of one run share."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import NamedTuple
+from contextlib import ExitStack
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from monitorkit.plan.job import Probe
+from monitorkit.catalog import find_source
+from monitorkit.distributed.topology import Topology
+from monitorkit.loop import Loop
+from monitorkit.paths import import_object
+from monitorkit.plan.job import Job, Probe
 from monitorkit.plan.layers import Layer
+from monitorkit.sources.loss_scale import LossScale
+from monitorkit.sources.timing import Stopwatch
 
-Number = Tensor | float | Callable[[], float]  # a function, for a number that would have to be waited for
 
-
-class Batch(NamedTuple):
+class Tensors(NamedTuple):
     """A tensor or `None` for each layer asked for. Their true values are these times `factor`, if there is one."""
 
     tensors: Sequence[Tensor | None]
     factor: Tensor | None = None
 
 
-class Reader(ABC):
-    _optimizers: Sequence[Optimizer] = ()
+class Average(NamedTuple):
+    """The mean of some scalars, times `gain` and over `scale`. It is worked out where the scalars end up."""
 
-    def read(self, layers: Sequence[Layer], probe: Probe, hook: str) -> Iterator[Batch]:
-        """The layers' tensors as they are now. A layer has a tensor in at most one of the batches."""
-        return iter(())
+    values: list[Tensor]
+    gain: float = 1.0
+    scale: Tensor | None = None
+
+
+Number = Tensor | Average | float | Callable[[], float]  # a function, for a number that would have to be waited for
+
+
+class Listener(Protocol):
+    """A reducer, as a source sees it."""
+
+    probe: Probe
+    fields: set[str]
+    memberships: dict[Layer, Any]  # has the layers that it wants
+
+    def offer(self, layer: Layer, tensor: Tensor, factor: Tensor | None = None, mask: Tensor | None = None) -> None: ...
+
+    def fail(self, layer: Layer, error: Exception) -> None: ...
+
+
+class Source:
+    """Where some tensors are. A source of your own sets `layers` and `hooks`, and implements `read`.
+
+    One that has to see a batch go by can also define methods named after hooks, such as `on_before_backward(loss)`.
+    They are called in due steps, before anything is read at that hook.
+
+    Attributes:
+        layers: What a monitor selects from: `parameter`, `buffer`, `module`, or `whole` for the model as one layer.
+        hooks: Where it can be read. The first is the default.
+    """
+
+    layers: ClassVar[str]
+    hooks: ClassVar[Sequence[str]]
+
+    def __init__(self, context: "Sources") -> None:
+        self.context = context
+        self.model = context.loop.model
+        self.optimizers = context.optimizers
+        self.error: Exception | None = None  # what kept it from preparing this batch's tensors
+
+    def read(self, layer: Layer) -> Tensor | None:
+        """The layer's tensor as it is now, or `None`. It must change nothing, and should not wait for the device."""
+        return None
+
+    def read_all(self, layers: Sequence[Layer], probe: Probe, hook: str) -> Iterator[Tensors]:
+        """The same for many layers. A layer has a tensor in at most one of the parts."""
+        yield Tensors([self.read(layer) for layer in layers])
 
     def numbers(self, facts: Collection[str], probe: Probe, hook: str) -> dict[str, Number | None]:
         """The values of facts that describe the whole run, by name."""
         return {}
 
     def expected(self, layers: Sequence[Layer], probe: Probe) -> Sequence[Tensor | None]:
-        """For the plan: a tensor the size of what `read` will give for each layer, or `None` if it gives nothing."""
+        """For the plan: a tensor the size of what will be read for each layer, or `None` if nothing will."""
         return [torch.empty(0)] * len(layers)
 
-    def epsilons(self) -> dict[int, float]:
-        """Each parameter's `eps`, by its id, where its optimizer has one."""
-        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
-        return {id(p): group["eps"] for group in groups if isinstance(group.get("eps"), float) for p in group["params"]}
+    def prepare(self, job: Job, probe: Probe, fields: Collection[str], layers: Sequence[Layer]) -> None:
+        """Called once for each read of the plan."""
 
-    def held_by_optimizers(self) -> set[int] | None:
-        """The ids of the tensors that some optimizer updates, or `None` where that does not apply."""
+    def listen(self, listener: Listener, batch: Any, stage: str | None, n: int) -> None:
+        """Called as a batch starts, for each reducer that is due within it."""
+
+    def stop_listening(self) -> None:
+        """Called as that batch ends, before its last hook is read."""
+
+    def release(self) -> None:
+        """Lets go of what it has held for a batch."""
+
+    def why_empty(self, hook: str) -> str | None:
+        """The likely reason that a reading found nothing, unless that has been said."""
+        return "its source gave no tensor for any of its layers"
+
+    def why_silent(self, job: Job) -> str | None:
+        """After a job's first reading, what to say about the layers that gave nothing."""
         return None
 
-    @abstractmethod
-    def why_empty(self, hook: str) -> str:
-        """The likely reason that a reading found nothing."""
+
+class Sources:
+    """The sources of one plan, each made when it is first asked for, and what they all may need.
+
+    Attributes:
+        cleanup: Undoes whatever they have attached to the model and the loop.
+    """
+
+    def __init__(self, loop: Loop, optimizers: Sequence[Optimizer] = ()) -> None:
+        self.loop = loop
+        self.optimizers = list(optimizers)
+        self.topology = Topology(loop)
+        self.loss_scale = LossScale(loop.scaler, self.optimizers, loop.device)
+        self.stopwatch = Stopwatch(loop.device)
+        self.cleanup = ExitStack()
+        self.cleanup.callback(self.loss_scale.close)
+        self._by_path: dict[str, Source] = {}
+
+    def __getitem__(self, name: str) -> Source:
+        path = find_source(name).path
+        if path not in self._by_path:
+            self._by_path[path] = import_object(path, "source")(self)
+        return self._by_path[path]

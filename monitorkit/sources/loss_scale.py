@@ -11,12 +11,12 @@ from monitorkit import compat
 from monitorkit.devices import move
 
 # No overflow at a scale this small is the scale's doing. Guards stop excusing it, so that endless NaNs end the run.
-_COLLAPSED = 2.0**-32
+COLLAPSED = 2.0**-32
 _MOST_UNCOUNTED = 4096
 
 
 class LossScale:
-    """Follows, with no tensor op, which optimizers' gradients still carry the scale, and which steps it skipped."""
+    """A record, kept with no tensor op, of which optimizers' gradients still carry the scale, and of skipped steps."""
 
     def __init__(self, scaler: Any, optimizers: Sequence[Optimizer], device: torch.device) -> None:
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
@@ -27,12 +27,12 @@ class LossScale:
         self._stepped_in_batch: set[int] = set()
         self.is_on = self._scaler is not None
         self.counts_skips = False
-        self.skips_so_far = torch.zeros((), dtype=torch.float64, device=device if self._scaler else "cpu")
+        self.skips_so_far = torch.zeros((), dtype=torch.int64, device=device if self._scaler else "cpu")
         self._uncounted: list[Callable[[], list[Tensor]]] = []
         self._handles = [opt.register_step_post_hook(self._after_step) for opt in optimizers if self._scaler]
 
     def callbacks(self) -> dict[str, Callable[..., None]]:
-        """What has to be called in every batch, by Lightning's hook. A lone optimizer with no scaler needs nothing."""
+        """What has to be called in every batch, by hook. A lone optimizer with no scaler needs nothing."""
         if self._scaler is None and len(self._optimizers) < 2:
             return {}
         return {
@@ -75,12 +75,7 @@ class LossScale:
     def current(self) -> Tensor | None:
         if self._scaler is None:
             return None
-        return self._scaler.scale(torch.ones((), device=self._device)).double()
-
-    def excuses_overflow(self) -> Tensor | None:
-        """Whether non-finite gradients would be routine: the scaler skips the step and lowers its scale."""
-        scale = self.current()
-        return None if scale is None else scale > _COLLAPSED
+        return self._scaler.scale(torch.ones((), device=self._device))
 
     def skipped_steps(self) -> Tensor | None:
         """How many optimizer steps the scaler itself has skipped."""
@@ -101,7 +96,7 @@ class LossScale:
             if scale is None or skipped is None:
                 return None
             # A fused step unscales the gradients in place, unless it is skipped.
-            return torch.where(skipped > 0, 1 / scale.double(), 1.0)
+            return torch.where(skipped > 0, 1 / scale, 1.0)
         if index is not None and compat.is_unscaled(self._scaler, self._optimizers[index]):
             return None
         scale = self.current()

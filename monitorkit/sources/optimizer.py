@@ -1,53 +1,57 @@
 """The sources that look at the optimizer's work: `update`, `optimizer_state` and `adam_ratio`."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from monitorkit.devices import widened
+from monitorkit.compat import foreach
+from monitorkit.devices import alike, widened
 from monitorkit.errors import abridge
+from monitorkit.kernels.blocks import pack_size
 from monitorkit.plan.job import Probe
 from monitorkit.plan.layers import Layer, current
-from monitorkit.sources.base import Batch, Reader
-from monitorkit.sources.gradients import Gradients
-from monitorkit.sources.weights import held_by
+from monitorkit.sources.base import Listener, Source, Sources, Tensors
+from monitorkit.sources.parameters import Gradients, held_by
 
-# `adam_ratio` is computed for this many elements at a time, or for one tensor if that is larger.
-_MOST_ELEMENTS = 1 << 23
+# `adam_ratio` is computed for at least this many elements at a time.
+_FEWEST_ELEMENTS = 1 << 23
 
 
-class Updates(Reader):
-    """Compares the weights with a copy taken before the step, which holds for any optimizer."""
+class Updates(Source):
+    """The weights minus a copy that was taken before the step, which holds for any optimizer."""
 
-    def __init__(self) -> None:
-        self._wanted: Sequence[Layer] = ()
-        self._before: dict[Layer, Tensor] = {}
+    def __init__(self, context: Sources) -> None:
+        super().__init__(context)
+        self._wanted: dict[Layer, None] = {}
+        self._negated: dict[Layer, Tensor] = {}  # the copies, to which the new weights have yet to be added
         self._updates: dict[Layer, Tensor] = {}
 
-    def listen(self, layers: Iterable[Layer]) -> None:
-        self._wanted = list(dict.fromkeys(layers))
+    def listen(self, listener: Listener, batch: Any, stage: str | None, n: int) -> None:
+        self._wanted |= dict.fromkeys(listener.memberships)
 
-    def before_step(self, optimizer: Optimizer) -> None:
-        if self._wanted:
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        if layers := [layer for layer in self._wanted if layer not in self._negated]:
             held = held_by(optimizer)
-            for layer, weights in zip(self._wanted, current(self._wanted), strict=True):
-                if weights is not None and id(weights) in held and layer not in self._before:
-                    # At least float32, or the difference would be rounded.
-                    self._before[layer] = weights.detach().to(
-                        torch.promote_types(weights.dtype, torch.float32), copy=True
-                    )
+            weights: list[Any] = [tensor if id(tensor) in held else None for tensor in current(layers)]
+            for indices in alike(weights):
+                copies = _negated_copies([weights[i] for i in indices])
+                self._negated.update(zip([layers[i] for i in indices], copies, strict=True))
 
-    def read(self, layers: Sequence[Layer], probe: Probe, hook: str) -> Iterator[Batch]:
-        for layer, weights in zip(layers, current(layers), strict=True):
-            if weights is not None and layer in self._before:
-                self._updates[layer] = self._before.pop(layer).neg_().add_(weights)
-        yield Batch([self._updates.get(layer) for layer in layers])
+    def read_all(self, layers: Sequence[Layer], probe: Probe, hook: str) -> Iterator[Tensors]:
+        copied = [layer for layer in layers if layer in self._negated]
+        weights: list[Any] = current(copied)
+        for indices in alike(weights):
+            updates = {copied[i]: self._negated.pop(copied[i]) for i in indices}
+            foreach("add_", list(updates.values()), [weights[i] for i in indices])
+            self._updates |= updates
+        yield Tensors([self._updates.get(layer) for layer in layers])
 
     def release(self) -> None:
-        self._wanted, self._before, self._updates = (), {}, {}
+        self._wanted, self._negated, self._updates = {}, {}, {}
 
     def expected(self, layers: Sequence[Layer], probe: Probe) -> Sequence[Tensor | None]:
         return current(layers)
@@ -56,57 +60,70 @@ class Updates(Reader):
         return "no optimizer that holds the selected parameters stepped in that batch"
 
 
-class OptimizerState(Reader):
-    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        self._optimizers = optimizers
+def _negated_copies(weights: list[Tensor]) -> list[Tensor]:
+    """In at least float32, or the difference would be rounded."""
+    if weights[0].element_size() >= 4:
+        return foreach("neg", weights)
+    copies = [widened(tensor) for tensor in weights]
+    foreach("neg_", copies)
+    return copies
 
-    def of(self, parameter: Tensor | None) -> dict[str, Any]:
+
+def _state_of(optimizers: Sequence[Optimizer], parameter: Tensor | None) -> dict[str, Any]:
+    for optimizer in optimizers:
         # `state` is a defaultdict, which indexing would add to.
-        return next(
-            (opt.state[parameter] for opt in self._optimizers if parameter is not None and parameter in opt.state), {}
-        )
+        if parameter is not None and (state := optimizer.state.get(parameter)) is not None:
+            return state
+    return {}
 
-    def read(self, layers: Sequence[Layer], probe: Probe, hook: str) -> Iterator[Batch]:
-        entries = (self.of(parameter).get(probe.select or "") for parameter in current(layers))
-        yield Batch([entry if isinstance(entry, Tensor) else None for entry in entries])
+
+class OptimizerState(Source):
+    """The entry of the optimizer's state that `select` names."""
+
+    def read_all(self, layers: Sequence[Layer], probe: Probe, hook: str) -> Iterator[Tensors]:
+        entries = (_state_of(self.optimizers, parameter).get(probe.select or "") for parameter in current(layers))
+        yield Tensors([entry if isinstance(entry, Tensor) else None for entry in entries])
 
     def expected(self, layers: Sequence[Layer], probe: Probe) -> Sequence[Tensor | None]:
         return current(layers)
 
     def why_empty(self, hook: str) -> str:
-        names = {name: None for opt in self._optimizers for state in opt.state.values() for name in state}
+        names = {name: None for opt in self.optimizers for state in opt.state.values() for name in state}
         return f"the optimizer's state has no such tensor; it has {abridge(list(names), 8) or 'nothing yet'}"
 
 
-class AdamRatio(Reader):
+class _AdamState(NamedTuple):
+    position: int
+    gradient: Tensor
+    second_moment: Tensor
+    step: Any
+    beta: float
+    eps: float
+
+
+class AdamRatio(Gradients):
     """g / sqrt(max(v, eps^2)), with the bias-corrected v that the step has just used (arXiv 2304.13013)."""
 
-    def __init__(self, optimizers: Sequence[Optimizer], gradients: Gradients) -> None:
-        self._optimizers = optimizers
-        self._gradients = gradients
-        self._state = OptimizerState(optimizers)
-
-    def read(self, layers: Sequence[Layer], probe: Probe, hook: str) -> Iterator[Batch]:
+    def read_all(self, layers: Sequence[Layer], probe: Probe, hook: str) -> Iterator[Tensors]:
         parameters = current(layers)
-        groups = {id(p): group for opt in self._optimizers for group in opt.param_groups for p in group["params"]}
-        for gradients, factor in self._gradients.read(layers, probe, hook):
-            ratios: list[Tensor | None] = [None] * len(layers)
-            elements = 0
-            for i, (parameter, gradient) in enumerate(zip(parameters, gradients, strict=True)):
-                state, group = self._state.of(parameter), groups.get(id(parameter), {})
-                if gradient is None or "exp_avg_sq" not in state or not {"betas", "eps"} <= group.keys():
-                    continue
-                correction = 1 - group["betas"][1] ** _as_number(state.get("step", group.get("step")))
-                root = (widened(state["exp_avg_sq"]) / correction).sqrt_().clamp_(min=group["eps"])
-                ratios[i] = widened(gradient.to_dense()) / root
-                elements += root.numel()
-                if elements >= _MOST_ELEMENTS:
-                    yield Batch(ratios, factor)
-                    ratios, elements = [None] * len(layers), 0
-            yield Batch(ratios, factor)
+        for gradients, factor in super().read_all(layers, probe, hook):
+            states = list(self._adam_states(parameters, gradients))
+            for indices in alike([state.second_moment for state in states]):
+                for chunk in _chunks([states[i] for i in indices]):
+                    ratios: list[Tensor | None] = [None] * len(layers)
+                    for state, ratio in zip(chunk, _ratios(chunk), strict=True):
+                        ratios[state.position] = ratio
+                    yield Tensors(ratios, factor)
 
-    def expected(self, layers: Sequence[Layer], probe: Probe) -> Sequence[Tensor | None]:
-        return self._gradients.expected(layers, probe)
+    def _adam_states(
+        self, parameters: Sequence[Tensor | None], gradients: Sequence[Tensor | None]
+    ) -> Iterator[_AdamState]:
+        groups = {id(p): group for opt in self.optimizers for group in opt.param_groups for p in group["params"]}
+        for position, (parameter, gradient) in enumerate(zip(parameters, gradients, strict=True)):
+            state, group = _state_of(self.optimizers, parameter), groups.get(id(parameter), {})
+            if gradient is not None and "exp_avg_sq" in state and "betas" in group and "eps" in group:
+                step = state.get("step", group.get("step"))
+                yield _AdamState(position, gradient, state["exp_avg_sq"], step, group["betas"][1], group["eps"])
 
     def why_empty(self, hook: str) -> str:
         return (
@@ -115,6 +132,32 @@ class AdamRatio(Reader):
         )
 
 
-def _as_number(step: Any) -> Any:
-    """A step count that lives on the device stays there. float64, since 1 - beta^step cancels."""
-    return step.double() if isinstance(step, Tensor) else step
+def _chunks(states: list[_AdamState]) -> Iterator[list[_AdamState]]:
+    sizes = [state.gradient.numel() for state in states]
+    room = max(_FEWEST_ELEMENTS, pack_size(sum(sizes), states[0].gradient.device))
+    start = used = 0
+    for end, size in enumerate(sizes, 1):
+        used += size
+        if used >= room or end == len(sizes):
+            yield states[start:end]
+            start, used = end, 0
+
+
+def _ratios(states: list[_AdamState]) -> list[Tensor]:
+    moments, gradients = [state.second_moment for state in states], [state.gradient for state in states]
+    if moments[0].element_size() < 4:
+        moments = list(map(widened, moments))
+    ratios = foreach("div", moments, _bias_corrections(states))
+    foreach("sqrt_", ratios)
+    foreach("clamp_min_", ratios, [state.eps for state in states])
+    foreach("reciprocal_", ratios)
+    foreach("mul_", ratios, [x if x.layout is torch.strided else x.to_dense() for x in gradients])
+    return ratios
+
+
+def _bias_corrections(states: list[_AdamState]) -> Sequence[Any]:
+    """1 - beta^step. Step counts that live on the device stay there, where `expm1` keeps it from cancelling."""
+    if not isinstance(first := states[0].step, Tensor) or first.is_cpu:
+        return [1 - float(state.beta) ** float(state.step) for state in states]
+    logs = [math.log(state.beta) if state.beta else -math.inf for state in states]
+    return torch.stack(foreach("mul", [state.step for state in states], logs)).expm1_().neg_().unbind()

@@ -61,6 +61,8 @@ def pick_argument(
     args: tuple[Any, ...], kwargs: dict[str, Any], names: tuple[str, ...], path: Path | None
 ) -> Tensor | None:
     """Like `pick`, but an index or a name finds its argument whether it was passed by position or by keyword."""
+    if path is None and args and isinstance(args[0], Tensor) and args[0].is_floating_point():
+        return args[0]
     given: dict[int | str, Any] = dict(enumerate(args))
     for index, name in enumerate(names):
         if index < len(args):

@@ -1,70 +1,125 @@
-"""The `run` source: facts about the training step itself."""
+"""The sources of single numbers: `run` for facts about the training step, and `metric` for what the model logs."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
-from monitorkit.plan.job import Probe
-from monitorkit.sources.base import Number, Reader
-from monitorkit.sources.loss_scale import LossScale
-from monitorkit.sources.timing import Stopwatch, peak_memory
+from monitorkit.errors import abridge
+from monitorkit.hooks import HOOKS
+from monitorkit.plan.job import Job, Probe
+from monitorkit.plan.layers import Layer
+from monitorkit.sources.base import Average, Listener, Number, Source, Sources
+from monitorkit.sources.timing import TIMES, peak_memory
 
 
-class RunFacts(Reader):
-    """Notes a due step's facts as they pass: by the end of the batch, the rate and the scale have moved on."""
+class RunFacts(Source):
+    """A due step's facts, noted as they pass: by the end of the batch, the rate and the scale have moved on."""
 
-    def __init__(self, optimizers: Sequence[Optimizer], loss_scale: LossScale, device: torch.device) -> None:
-        self._optimizers = optimizers
-        self._loss_scale = loss_scale
-        self._device = device
-        self.stopwatch = Stopwatch(device)
+    def __init__(self, context: Sources) -> None:
+        super().__init__(context)
         self._window: int | None = None
         self._noted: dict[str, Number | None] = {}
-        self._losses: list[Tensor] = []
-        self.awaits_loss = self._wanted_loss = False
-
-    def listen(self, facts: Collection[str], n: int) -> None:
-        """Called as each batch of a due step starts."""
-        self.awaits_loss = "loss" in facts
-        self._wanted_loss |= self.awaits_loss
-        if n != self._window:
-            self._window, self._losses, self._noted = n, [], {}
-            if "lr" in facts and self._optimizers:
-                rate = self._optimizers[0].param_groups[0].get("lr")
-                self._noted["lr"] = rate.clone() if isinstance(rate, Tensor) else rate
-            if "loss_scale" in facts:
-                self._noted["loss_scale"] = self._loss_scale.current()
-
-    def note_backward(self, loss: Tensor, accumulation: int) -> None:
-        """Takes the loss as Lightning hands it to backward: scaled, and divided by the accumulation factor."""
-        scale = self._loss_scale.current()
-        self.note_loss(loss.detach().double() * (accumulation if scale is None else accumulation / scale))
-
-    def note_loss(self, loss: Any) -> None:
-        self.awaits_loss = False  # LBFGS comes back with the losses of its line search
-        if isinstance(loss, Tensor):
-            self._losses.append(loss.detach().double().mean())
-
-    def numbers(self, facts: Collection[str], probe: Probe, hook: str) -> dict[str, Number | None]:
-        watch = self.stopwatch
-        at_hand: dict[str, Callable[[], Number | None]] = {
-            "loss": lambda: torch.stack(self._losses).mean() if self._losses else None,
-            "skipped_steps": self._loss_scale.skipped_steps,
+        self._loss = Average([])
+        self._awaits_loss = self._wants_loss = False
+        watch = context.stopwatch
+        self._at_hand: dict[str, Callable[[], Number | None]] = {
+            "loss": lambda: self._loss if self._loss.values else None,
+            "skipped_steps": context.loss_scale.skipped_steps,
             "step_secs": lambda: watch.seconds("step_secs"),
             "data_secs": lambda: watch.seconds("data_secs"),
             "epoch_secs": watch.epoch_secs,
             "monitor_share": watch.take_share,
-            "peak_memory": lambda: peak_memory(self._device),
+            "peak_memory": lambda: peak_memory(context.loop.device),
         }
-        return self._noted | {fact: get() for fact, get in at_hand.items() if fact in facts}
+
+    def prepare(self, job: Job, probe: Probe, fields: Collection[str], layers: Sequence[Layer]) -> None:
+        context, watch = self.context, self.context.stopwatch
+        self._wants_loss |= "loss" in fields
+        context.loss_scale.counts_skips |= "skipped_steps" in fields
+        if not watch.is_on and not TIMES.isdisjoint(fields):
+            watch.is_on = True
+            context.cleanup.enter_context(context.loop.watching_fetches(watch.before_fetch))
+
+    def listen(self, listener: Listener, batch: Any, stage: str | None, n: int) -> None:
+        if n != self._window:
+            self._window, self._loss, self._noted = n, Average([]), {}
+        self._awaits_loss |= "loss" in listener.fields
+        if "lr" in listener.fields and self.optimizers and "lr" not in self._noted:
+            rate = self.optimizers[0].param_groups[0].get("lr")
+            self._noted["lr"] = rate.clone() if isinstance(rate, Tensor) else rate
+        if "loss_scale" in listener.fields and "loss_scale" not in self._noted:
+            self._noted["loss_scale"] = self.context.loss_scale.current()
+
+    def on_before_backward(self, loss: Tensor) -> None:
+        """Takes the loss as it goes to backward: scaled, and divided by the accumulation factor."""
+        loop = self.context.loop
+        if self._awaits_loss and not loop.is_manual:
+            scale = self._loss.scale if self._loss.values else self.context.loss_scale.current()
+            self._note_loss(loss, loop.accumulation(), scale)
+
+    def on_train_batch_end(self, outputs: Any, *_: Any) -> None:
+        """Manual optimisation, or a step that returned nothing."""
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if self._awaits_loss and isinstance(loss, Tensor):
+            self._note_loss(loss.clone() if loss.numel() == 1 else loss.float().mean(), 1, None)
+
+    def _note_loss(self, loss: Tensor, gain: float, scale: Tensor | None) -> None:
+        self._awaits_loss = False  # LBFGS comes back with the losses of its line search
+        self._loss = Average([*self._loss.values, loss.detach()], gain, scale)
+
+    def release(self) -> None:
+        self._awaits_loss = False
+
+    def numbers(self, facts: Collection[str], probe: Probe, hook: str) -> dict[str, Number | None]:
+        return self._noted | {fact: self._at_hand[fact]() for fact in facts if fact in self._at_hand}
 
     def why_empty(self, hook: str) -> str:
         needs = []
-        if self._wanted_loss:
+        if self._wants_loss:
             needs.append("training_step returned no loss by then (watch what it logs, with `source: metric`)")
-        if not self._loss_scale.is_on:
+        if not self.context.loss_scale.is_on:
             needs.append("the stat needs a GradScaler")
         return ", or ".join(needs) or "this run has no such fact"
+
+
+class Metrics(Source):
+    """What the model logs. Within a batch it reads the calls themselves, so that no stale value is repeated."""
+
+    def __init__(self, context: Sources) -> None:
+        super().__init__(context)
+        self._is_watching = False
+        self._names: dict[str, None] = {}
+        self._wanted: set[str | None] = set()
+        self._stage: str | None = None
+        self._logged: dict[str | None, tuple[int, dict[str, list[Tensor]]]] = {}  # by stage: `n`, and its values
+
+    def prepare(self, job: Job, probe: Probe, fields: Collection[str], layers: Sequence[Layer]) -> None:
+        if not self._is_watching:
+            self._is_watching = True
+            self.context.cleanup.enter_context(self.context.loop.watching_metrics(self._on_log))
+
+    def listen(self, listener: Listener, batch: Any, stage: str | None, n: int) -> None:
+        self._wanted.add(listener.probe.select)
+        self._stage = stage
+        if stage != "train" or self._logged.get(stage, (None,))[0] != n:
+            self._logged[stage] = n, {}
+
+    def stop_listening(self) -> None:
+        self._wanted.clear()
+
+    def _on_log(self, name: str, value: Any) -> None:
+        self._names[name] = None
+        if name in self._wanted and isinstance(value, Tensor):
+            self._logged[self._stage][1].setdefault(name, []).append(value.detach())
+
+    def numbers(self, facts: Collection[str], probe: Probe, hook: str) -> dict[str, Number | None]:
+        name = probe.select or ""
+        if HOOKS[hook].clock != "step":
+            return {"value": self.context.loop.logged_metric(name)}
+        values = self._logged.get(HOOKS[hook].stage, (0, {}))[1].get(name)
+        return {"value": Average(list(values)) if values else None}
+
+    def why_empty(self, hook: str) -> str:
+        logged = abridge(list(self._names), 12) or "nothing"
+        return f"the module had not logged that name by then; it has logged {logged}"

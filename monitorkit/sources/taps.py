@@ -26,7 +26,7 @@ _NO_CUDA_GRAPH: dict[str, Any] = (
 
 
 class Tap:
-    """Listens to one tensor of one module's calls, between `attach` and `detach`."""
+    """A listener to one tensor of one module's calls, between `attach` and `detach`."""
 
     def __init__(self, module: nn.Module, source: str, path: Path | None, listener: Callable[[Tensor], None]) -> None:
         self._module = module
@@ -34,22 +34,20 @@ class Tap:
         self._path = path
         self._listener = listener
         self._names = argument_names(module) if source == "input" else ()
-        self._handles: list[RemovableHandle] = []
+        self._hook = compat.ModuleHook(module, self, is_pre=source == "input")
+        self._gradient_hooks: list[RemovableHandle] = []
         key = next(_IDS)
         with torch.inference_mode(False):
             self._token = torch.tensor(key, device="cpu")
         _TAPS[key] = self
 
     def attach(self) -> None:
-        if self._source == "input":
-            handle = self._module.register_forward_pre_hook(self, with_kwargs=True)
-        else:
-            handle = self._module.register_forward_hook(self)
-        self._handles.append(compat.with_steady_key(handle))
+        self._hook.attach()
 
     def detach(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+        self._hook.detach()
+        while self._gradient_hooks:
+            self._gradient_hooks.pop().remove()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A model that is copied or pickled in the middle of a due batch takes its hooks along.
@@ -69,12 +67,12 @@ class Tap:
         elif self._source == "output_grad":
             self._hook_gradient(tensor)
         else:
-            self.hear(tensor)
+            self.notify(tensor)
         return None
 
     # The compiler may pass over a hook's own frame, and would then take up the frames that it calls.
     @torch.compiler.disable
-    def hear(self, tensor: Tensor) -> None:
+    def notify(self, tensor: Tensor) -> None:
         # A forward that runs during backward is a checkpoint's recomputation, and has been counted.
         if self._source == "output_grad" or not compat.in_backward():
             # Selective checkpointing must not take the listener's ops for the model's.
@@ -83,24 +81,24 @@ class Tap:
 
     @torch.compiler.disable
     def _hook_gradient(self, output: Tensor) -> None:
-        heard = False
+        is_seen = False
         shape = output.shape if not output.is_nested else ()
 
         def on_output(gradient: Tensor | None) -> None:
-            nonlocal heard
+            nonlocal is_seen
             if gradient is not None:
-                heard = True
-                self.hear(gradient)
+                is_seen = True
+                self.notify(gradient)
 
         def on_base(gradient: Tensor | None) -> None:
-            if gradient is not None and not heard:
-                self.hear(gradient.reshape(shape))
+            if gradient is not None and not is_seen:
+                self.notify(gradient.reshape(shape))
 
-        self._handles.append(output.register_hook(on_output))
+        self._gradient_hooks.append(output.register_hook(on_output))
         # An in-place op on a view, such as a Linear's output for a 3-D input, takes the view out of the graph.
         base = compat.view_base(output)
         if base is not None and base.grad_fn is not None and _is_reshape(output, base):
-            self._handles.append(base.register_hook(on_base))
+            self._gradient_hooks.append(base.register_hook(on_base))
 
 
 def _is_reshape(view: Tensor, base: Tensor) -> bool:
@@ -116,13 +114,15 @@ def argument_names(module: nn.Module) -> tuple[str, ...]:
 
 
 class Inert:
+    """What a hook becomes in a copy of the model."""
+
     def __call__(self, *_: object) -> None:
         return None
 
 
 def _deliver(tensor: Tensor, token: Tensor) -> None:
     if (tap := _TAPS.get(int(token))) is not None:
-        tap.hear(tensor)
+        tap.notify(tensor.detach())  # a new object: compiled code refills its buffers, and counts no in-place op
 
 
 # Declared as changing its token, or the compiler would drop an op that returns nothing.
@@ -143,6 +143,8 @@ _pass_on.register_fake(lambda tensor, token: torch.empty_like(tensor))
 
 
 class _ListenToGradient(torch.autograd.Function):
+    """The identity, whose backward shows the gradient to a tap."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, token: Tensor) -> Tensor:
         ctx.save_for_backward(token)

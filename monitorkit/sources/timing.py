@@ -4,25 +4,31 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
+
+from monitorkit.devices import record_event, traits
 
 clock = time.perf_counter
 
 SPANS = ("step_secs", "data_secs")
+TIMES = frozenset({*SPANS, "epoch_secs", "monitor_share"})
 
-Mark = float | torch.cuda.Event
+Mark = Any  # a time on the host, or an event on the device
 
 
 class Stopwatch:
-    """Times steps and the waits for their data. Validation, checkpoints and logging fall between its spans.
+    """A timer of steps and of the waits for their data. Validation, checkpoints and logging fall between its spans.
 
-    On CUDA the spans are marked by events, so they are the device's own: time in which the host fetches a batch while
+    On a GPU the spans are marked by events, so they are the device's own: time in which the host fetches a batch while
     the device is still busy is no wait.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self._uses_events = traits(device).has_streams
+        self.is_on = False
         self._window: int | None = None
         self._spans: dict[str, list[tuple[Mark, Mark]]] = {span: [] for span in SPANS}
         self._open: dict[str, Mark] = {}
@@ -30,46 +36,41 @@ class Stopwatch:
         self._own_secs = self._batch_secs = 0.0
         self.waited_secs = 0.0
 
-    @property
-    def uses_events(self) -> bool:
-        return self._device.type == "cuda"
-
-    def _mark(self) -> Mark:
-        if not self.uses_events:
-            return clock()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._device))
-        return event
+    def _now(self) -> Mark:
+        return record_event(self._device, enable_timing=True) if self._uses_events else clock()
 
     def _close(self, span: str, mark: Mark) -> None:
         if (start := self._open.pop(span, None)) is not None:
             self._spans[span].append((start, mark))
 
+    def mark(self, hook: str, n: int) -> None:
+        if hook == "on_train_batch_start":
+            self._batch_starts(n)
+        elif hook == "on_train_batch_end":
+            self._batch_ends()
+        elif hook in ("on_train_start", "on_train_epoch_start"):  # a resumed epoch has no start of its own
+            self._epoch_start = clock()
+        elif hook == "on_validation_start":
+            self._open.clear()
+            self._pause_start = clock()
+        elif hook == "on_validation_end":
+            self._epoch_start += clock() - self._pause_start
+
     def before_fetch(self) -> None:
         if "data_secs" not in self._open:
-            self._open["data_secs"] = self._mark()
+            self._open["data_secs"] = self._now()
 
-    def batch_starts(self, n: int) -> None:
+    def _batch_starts(self, n: int) -> None:
         if n != self._window:
             self._window, self._spans = n, {span: [] for span in self._spans}
-        self._open["step_secs"] = mark = self._mark()
+        self._open["step_secs"] = mark = self._now()
         self._close("data_secs", mark)
         self._batch_start = clock()
 
-    def batch_ends(self) -> None:
-        self._close("step_secs", self._mark())
+    def _batch_ends(self) -> None:
+        self._close("step_secs", self._now())
         self._open.clear()  # a step that fetches its own batches has no wait apart from it
         self._batch_secs += clock() - self._batch_start
-
-    def epoch_starts(self) -> None:
-        self._epoch_start = clock()
-
-    def pause(self) -> None:
-        self._open.clear()
-        self._pause_start = clock()
-
-    def resume(self) -> None:
-        self._epoch_start += clock() - self._pause_start
 
     def epoch_secs(self) -> float:
         self._open.clear()
@@ -81,8 +82,8 @@ class Stopwatch:
         return lambda: sum(self._between(start, end) for start, end in spans)
 
     def _between(self, start: Mark, end: Mark) -> float:
-        if isinstance(start, float | int) or isinstance(end, float | int):
-            return end - start  # type: ignore[operator]
+        if not self._uses_events:
+            return end - start
         with self.waiting():
             end.synchronize()
         return start.elapsed_time(end) / 1000

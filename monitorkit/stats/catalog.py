@@ -5,13 +5,14 @@ Stats use only tensor methods, so a config can be checked and the catalog listed
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from monitorkit.stats import findings
-from monitorkit.stats.formats import FORMATS
+from monitorkit.paths import import_object
+from monitorkit.stats import audit
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,6 +25,18 @@ _LARGEST_PLAIN_POWER = 4
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 
 
+class Limits(NamedTuple):
+    """Under round-to-nearest-even, magnitudes up to `flushed` become zero and those from `overflowed` do not fit."""
+
+    flushed: float
+    overflowed: float
+
+
+FORMATS = {
+    "fp16": Limits(2.0**-25, 65520.0),
+    "e4m3": Limits(2.0**-10, math.nextafter(464.0, math.inf)),  # 464 itself is a tie, and rounds down to 448
+    "e5m2": Limits(2.0**-17, 61440.0),
+}
 FEATURE_CAP_MIB = 256
 TOP_CHANNELS = 3
 HISTORIES = {
@@ -36,16 +49,25 @@ HISTORIES = {
 
 @dataclass(frozen=True)
 class BaseStat:
+    """Something that a monitor can list under `stats`.
+
+    Attributes:
+        path: For a user's stat, the import path that a config names it by.
+    """
+
     name: str
     doc: str
+    path: str | None = field(default=None, kw_only=True)
 
     def __reduce__(self) -> tuple[object, ...]:
         # `ddp_spawn` pickles the callback, and lambdas do not pickle.
-        return find_stat, (self.name,)
+        return find_stat, (self.path or self.name,)
 
 
 @dataclass(frozen=True)
 class Stat(BaseStat):
+    """A number that is computed from the summary fields that it `needs`, where it is `defined`."""
+
     needs: tuple[str, ...]
     compute: Callable[[Summary], Tensor]
     defined: Callable[[Summary], Tensor] = lambda s: s["count"] > 0
@@ -53,6 +75,8 @@ class Stat(BaseStat):
 
 @dataclass(frozen=True)
 class DistributionStat(BaseStat):
+    """A percentile or a histogram."""
+
     compute: Callable[[Distribution], Tensor]
     needs: tuple[str, ...] = ("sketch", "finite_min", "finite_max")
 
@@ -86,6 +110,38 @@ class Finding(BaseStat):
     explain: Callable[[Mapping[str, Any]], str | None]
 
 
+@dataclass(frozen=True)
+class MergeableStat:
+    """A stat of your own that pools over layers, steps and ranks as the shipped ones do.
+
+    Args:
+        compute: The stat, from a mapping that holds `count` and each of the sums and maxima by name.
+        sums: Element-wise functions of a tensor, whose results are added up.
+        maxima: Element-wise functions, of whose results the largest is kept.
+    """
+
+    compute: Callable[[Mapping[str, Tensor]], Tensor]
+    sums: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
+    maxima: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
+
+    def as_stat(self, path: str) -> Stat:
+        """Its summary fields are called `sum:<path>:<name>` and `max:<path>:<name>`."""
+        fields = {name: f"sum:{path}:{name}" for name in self.sums}
+        fields |= {name: f"max:{path}:{name}" for name in self.maxima}
+
+        def compute(summary: Summary) -> Tensor:
+            return self.compute({"count": summary["count"]} | {name: summary[key] for name, key in fields.items()})
+
+        return Stat(path.rpartition(":")[2], "", tuple(fields.values()), compute, path=path)
+
+
+def elementwise_function(summary_field: str) -> Callable[[Tensor], Tensor]:
+    """The function behind a field of a `MergeableStat`."""
+    kind, module, attribute, name = summary_field.split(":", 3)
+    stat = import_object(f"{module}:{attribute}", "stat")
+    return (stat.sums if kind == "sum" else stat.maxima)[name]
+
+
 def size_degree(stat: str) -> int:
     """The power of a factor by which a size stat grows when its elements grow by that factor; 0 for other stats."""
     if stat == "sumsq":
@@ -93,8 +149,8 @@ def size_degree(stat: str) -> int:
     return int(stat in ("rms", "absmean", "absmax", "linf") or bool(re.fullmatch(f"l{_NUMBER}", stat)))
 
 
-def _share(field: str, doc: str) -> Stat:
-    return Stat(field, doc, (field,), lambda s: s[field] / s["count"])
+def _share(name: str, doc: str) -> Stat:
+    return Stat(name, doc, (name,), lambda s: s[name] / s["count"])
 
 
 def _percentile(q: float) -> DistributionStat:
@@ -193,10 +249,8 @@ NAMED: dict[str, BaseStat] = {
         lambda s: (s["changes"] > 0).double(),
         defined=lambda s: s["count"] > 1,
     ),
-    "unused": Finding(
-        "unused", "names a trainable parameter with no gradient", findings.UNUSED_INPUTS, findings.unused
-    ),
-    "finding": Finding("finding", "says what keeps a parameter from training", findings.AUDIT_INPUTS, findings.audit),
+    "unused": Finding("unused", "names a trainable parameter with no gradient", audit.UNUSED_INPUTS, audit.unused),
+    "finding": Finding("finding", "says what keeps a parameter from training", audit.AUDIT_INPUTS, audit.audit),
     # The attention source hands over one of these values per query.
     "max_logit": Stat("max_logit", "attention's largest scaled q.k", ("max",), lambda s: s["max"]),
     "entropy": Stat("entropy", "the mean entropy of attention's weights, in nats", ("mean",), lambda s: s["mean"]),
@@ -223,6 +277,9 @@ FAMILIES = [
 
 
 def find_stat(name: str) -> BaseStat | None:
+    if ":" in name:
+        found = import_object(name, "function")
+        return found.as_stat(name) if isinstance(found, MergeableStat) else None
     for family in FAMILIES:
         if match := re.fullmatch(family.pattern, name):
             return family.build(float(match[1]))

@@ -1,82 +1,98 @@
-"""A stat's recent past, kept on the device."""
+"""A stat's recent past, kept on the host."""
 
-import math
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from monitorkit.stats.reading import Reading
+from monitorkit.stats.summary import Reading
 
 # Fewer readings than this are no baseline to compare with.
 _ENOUGH = 10
+_STATE = ("ring", "pushed", "ema", "ema_weight")
+
+
+class Baseline(NamedTuple):
+    """What a history makes of the next finite reading. A unit of NaN means that it gives no value yet."""
+
+    centre: Any
+    unit: Any
+    offset: Any
+
+    def apply(self, reading: Reading) -> Reading:
+        """Uses operators alone, so that it gives the same bits on arrays and on a device's tensors."""
+        value = (reading.value - self.centre) / self.unit + self.offset
+        return Reading(value, reading.known & (self.unit == self.unit))
 
 
 class History:
     """For each group, a ring of its last `window` finite readings and their exponential moving average."""
 
-    def __init__(self, groups: int, window: int, device: torch.device) -> None:
+    def __init__(self, groups: int, window: int) -> None:
         self.window = window
-        self.ring = torch.full((groups, window), math.nan, dtype=torch.float64, device=device)
-        self.pushed = torch.zeros(groups, dtype=torch.int64, device=device)
-        self.ema = torch.zeros(groups, dtype=torch.float64, device=device)
-        self.ema_weight = torch.zeros_like(self.ema)
+        self.ring = np.full((groups, window), np.nan)
+        self.pushed = np.zeros(groups, dtype=np.int64)
+        self.ema = np.zeros(groups)
+        self.ema_weight = np.zeros(groups)
 
     def push(self, reading: Reading) -> None:
-        enters = reading.known & reading.value.isfinite()
-        is_slot = torch.arange(self.window, device=enters.device) == (self.pushed % self.window)[:, None]
-        self.ring = torch.where(enters[:, None] & is_slot, reading.value[:, None], self.ring)
-        self.pushed = self.pushed + enters
-        self.ema, self.ema_weight = self._ema_with(reading)
+        (groups,) = (reading.known & np.isfinite(reading.value)).nonzero()
+        values = reading.value[groups]
+        self.ring[groups, self.pushed[groups] % self.window] = values
+        self.pushed[groups] += 1
+        self.ema_weight[groups] = weight = self._next_weight()[groups]
+        self.ema[groups] += (values - self.ema[groups]) / weight
 
-    def _ema_with(self, reading: Reading) -> tuple[Tensor, Tensor]:
+    def _next_weight(self) -> np.ndarray:
         """Dividing by the sum of the weights so far removes the bias of starting from zero."""
-        enters = reading.known & reading.value.isfinite()
-        weight = torch.where(enters, self.ema_weight * (1 - 1 / self.window) + 1, self.ema_weight)
-        return torch.where(enters, self.ema + (reading.value - self.ema) / weight, self.ema), weight
+        return self.ema_weight * (1 - 1 / self.window) + 1
 
-    def baseline(self, kind: str) -> tuple[Tensor | float, Tensor]:
-        """The centre and the unit in which a `ratio` or a `zscore` measures a reading."""
+    def baseline(self, kind: str) -> Baseline:
+        """For `avg`, `ratio`, `zscore` or `ema`."""
+        if kind == "ema":
+            return Baseline(self.ema, self._next_weight(), self.ema)
+        count, zero = np.minimum(self.pushed, self.window), np.zeros(len(self.ring))
         # About one of the readings, so that a constant history has exactly no spread.
-        pivot = self.ring[:, :1]
-        offsets = self.ring - pivot
-        mean_offset = offsets.nanmean(1, keepdim=True)
-        mean = (pivot + mean_offset)[:, 0]
-        if kind != "zscore":
-            return 0.0, mean
-        return mean, ((offsets - mean_offset).square().nansum(1) / (self.pushed.clamp(max=self.window) - 1)).sqrt()
+        offsets, is_filled = self.ring - self.ring[:, :1], self.ring == self.ring
+        mean_offset = offsets.sum(1, where=is_filled) / count
+        mean = self.ring[:, 0] + mean_offset
+        if kind == "avg":
+            return Baseline(zero, np.where(count > 0, np.inf, np.nan), mean)
+        centre, unit = zero, mean
+        if kind == "zscore":
+            squares = (offsets - mean_offset[:, None]) ** 2
+            centre, unit = mean, np.sqrt(squares.sum(1, where=is_filled) / (count - 1))
+        is_comparable = (count >= min(self.window, _ENOUGH)) & (unit != 0)
+        return Baseline(centre, np.where(is_comparable, unit, np.nan), zero)
 
     def derive(self, kind: str, reading: Reading) -> Reading:
-        """`avg`, `ratio`, `zscore` or `ema`, for a reading that has not been pushed yet."""
-        if kind == "ema":
-            ema, weight = self._ema_with(reading)
-            return Reading(ema, reading.known & (weight > 0))
-        centre, unit = self.baseline(kind)
-        if kind == "avg":
-            return Reading(unit, reading.known & (self.pushed > 0))
-        comparable = (self.pushed >= min(self.window, _ENOUGH)) & (unit.abs() > 0)
-        return Reading((reading.value - centre) / unit, reading.known & comparable)
+        """The history stat of a reading that has not been pushed yet."""
+        baseline = self.baseline(kind)
+        value, known = baseline.apply(reading)
+        if kind in ("ratio", "zscore"):
+            return Reading(value, known)
+        # An average passes over a reading that is not finite.
+        is_finite = np.isfinite(reading.value)
+        return Reading(np.where(is_finite, value, baseline.offset), known & (is_finite | (self.pushed > 0)))
 
-    def adopt(self, other: "History", groups: Tensor) -> None:
+    def adopt(self, other: "History", groups: np.ndarray) -> None:
         """Replaces the past of the marked groups with another's."""
-        self.ring = torch.where(groups[:, None], other.ring, self.ring)
-        self.pushed = torch.where(groups, other.pushed, self.pushed)
-        self.ema = torch.where(groups, other.ema, self.ema)
-        self.ema_weight = torch.where(groups, other.ema_weight, self.ema_weight)
+        for name in _STATE:
+            getattr(self, name)[groups] = getattr(other, name)[groups]
 
-    def clear(self, groups: Tensor) -> None:
-        self.ring = self.ring.masked_fill(groups[:, None], math.nan)
-        self.pushed, self.ema, self.ema_weight = (
-            x.masked_fill(groups, 0) for x in (self.pushed, self.ema, self.ema_weight)
-        )
+    def clear(self, groups: np.ndarray) -> None:
+        self.ring[groups] = np.nan
+        self.pushed[groups] = self.ema[groups] = self.ema_weight[groups] = 0
 
-    def state(self) -> dict[str, Tensor]:
-        return {"ring": self.ring, "pushed": self.pushed, "ema": self.ema, "ema_weight": self.ema_weight}
+    def state_dict(self) -> dict[str, Tensor]:
+        return {name: torch.tensor(getattr(self, name), device="cpu") for name in _STATE}
 
-    def restore(self, state: dict[str, Tensor]) -> None:
-        ring, pushed = state["ring"], state["pushed"]
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        ring, pushed, ema, ema_weight = (state[name].cpu().numpy().copy() for name in _STATE)
         if (saved := ring.shape[1]) == self.window:
             self.ring, self.pushed = ring, pushed
         else:
-            for age in reversed(range(1, min(saved, self.window) + 1)):
-                self.push(Reading(ring.gather(1, ((pushed - age) % saved)[:, None])[:, 0], pushed >= age))
-        self.ema, self.ema_weight = state["ema"], state["ema_weight"]
+            for age in range(min(saved, self.window), 0, -1):
+                self.push(Reading(ring[np.arange(len(ring)), (pushed - age) % saved], pushed >= age))
+        self.ema, self.ema_weight = ema, ema_weight

@@ -10,6 +10,7 @@ A summary maps field names to float64 tensors whose first axis has a row per ten
 | `sketch` | int64 counts of the elements in log-spaced buckets | addition |
 | `min`, `max`, `absmax`, `finite_min`, `finite_max` | extremes | comparison |
 | `mean`, `m2`, `m3`, `m4` | the mean, and sums of powers of `x - mean` | addition, about a common pivot |
+| `sum:...`, `max:...` | the terms of a user's `MergeableStat` | addition, comparison |
 
 A merge has two rounds: a maximum (`peaks`), then a sum (`terms`). Anything that can take those two reductions
 can pool summaries, be it a segment reduction or an all-reduce.
@@ -17,17 +18,38 @@ can pool summaries, be it a segment reduction or an all-reduce.
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Protocol, TypeVar
+from itertools import accumulate, chain
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
+
+from monitorkit.devices import upload
+from monitorkit.stats.catalog import Stat
 
 Summary = dict[str, Tensor]
 Number = TypeVar("Number", float, Tensor)
 
 MOMENTS = ("m2", "m3", "m4")
 _LOWEST = frozenset({"min", "finite_min"})
-_HIGHEST = frozenset({"max", "absmax", "finite_max"})
+_HIGHEST = ("max", "absmax", "finite_max")  # as prefixes, so that they cover a user's maxima
+
+
+class Reading(NamedTuple):
+    """A stat's value for each group: tensors on a device, arrays on the host.
+
+    NaN is a value that users must see, so what is unavailable is marked apart, in `known`.
+    """
+
+    value: Any
+    known: Any
+
+    @classmethod
+    def of(cls, stat: Stat, summary: Summary) -> "Reading":
+        return cls(stat.compute(summary), stat.defined(summary))
+
+    def over(self, other: "Reading") -> "Reading":
+        return Reading(self.value / other.value, self.known & other.known & (other.value != 0))
 
 
 class Pool(Protocol):
@@ -42,6 +64,8 @@ class Pool(Protocol):
 
 
 class _AllRows:
+    """All rows as one group."""
+
     def max(self, rows: Tensor) -> Tensor:
         return rows.amax(0)
 
@@ -50,6 +74,33 @@ class _AllRows:
 
     def spread(self, groups: Tensor) -> Tensor:
         return groups
+
+
+class Segments:
+    """Groups of rows. A row may be in several groups or none, and a group may be empty.
+
+    Segment reductions use no atomics, so equal inputs give equal bits on every rank and in every run.
+    """
+
+    def __init__(self, groups: Sequence[Sequence[int]], device: torch.device) -> None:
+        sizes = [len(group) for group in groups]
+        self._rows = upload(list(chain.from_iterable(groups)), device, torch.int64)
+        self._owners = upload([i for i, size in enumerate(sizes) for _ in range(size)], device, torch.int64)
+        self._offsets = upload([0, *accumulate(sizes)], device, torch.int64)
+        self._one_to_one = all(size == 1 for size in sizes)
+
+    def pool(self, summary: Summary, fields: Iterable[str]) -> Summary:
+        rows = {field: summary[field].index_select(0, self._rows) for field in fields}
+        return rows if self._one_to_one else merge(rows, self)
+
+    def max(self, rows: Tensor) -> Tensor:
+        return torch.segment_reduce(rows, "max", offsets=self._offsets, unsafe=True, initial=-math.inf)
+
+    def sum(self, rows: Tensor) -> Tensor:
+        return torch.segment_reduce(rows, "sum", offsets=self._offsets, unsafe=True, initial=0.0)
+
+    def spread(self, groups: Tensor) -> Tensor:
+        return groups.index_select(0, self._owners)
 
 
 def power_of(field: str) -> float | None:
@@ -62,7 +113,7 @@ def power_of(field: str) -> float | None:
 
 def neutral(field: str) -> float:
     """The field's value in the summary of nothing."""
-    return math.inf if field in _LOWEST else -math.inf if field in _HIGHEST else 0.0
+    return math.inf if field in _LOWEST else -math.inf if field.startswith(_HIGHEST) else 0.0
 
 
 def empty(fields: Iterable[str], shape: Sequence[int], device: torch.device) -> Summary:
@@ -86,8 +137,8 @@ def reveals_nonfinite(field: str) -> bool:
 
 
 def can_rescale(field: str) -> bool:
-    """False for the fields that compare elements with fixed bounds."""
-    return not field.startswith(("sketch", "underflow", "overflow"))
+    """False for the fields that compare elements with fixed bounds, or might."""
+    return not field.startswith(("sketch", "underflow", "overflow", "sum:", "max:"))
 
 
 def rescale(summary: Summary, factor: Tensor) -> Summary:
@@ -98,7 +149,7 @@ def rescale(summary: Summary, factor: Tensor) -> Summary:
             scaled[field] = value * factor ** int(field[1])
         elif field.startswith("pow"):
             scaled[field] = value * factor ** float(field.removeprefix("pow"))
-        elif field == "mean" or field.startswith("norm") or field in _LOWEST | _HIGHEST:
+        elif field == "mean" or field.startswith(("norm", *_HIGHEST)) or field in _LOWEST:
             scaled[field] = value * factor
     return scaled
 
@@ -125,7 +176,7 @@ def peaks(summary: Summary) -> Summary:
     """Round one: what is reduced by maximum. `mean` becomes the pivot and `norm<p>` the unit of round two."""
     out = {}
     for field, value in summary.items():
-        if field in _HIGHEST:
+        if field.startswith(_HIGHEST):
             out[field] = value
         elif field in _LOWEST:
             out[field] = -value
@@ -177,13 +228,6 @@ def merge(summary: Summary, pool: Pool) -> Summary:
     peak = {field: pool.max(value) for field, value in peaks(summary).items()}
     addends = terms(summary, {field: pool.spread(value) for field, value in peak.items()})
     return finish(peak, {field: pool.sum(value) for field, value in addends.items()})
-
-
-def collapse(summary: Summary) -> Summary:
-    """All rows as one."""
-    if len(summary["count"]) == 1:
-        return summary
-    return {field: value[None] for field, value in merge(summary, _AllRows()).items()}
 
 
 def combine(summaries: Sequence[Summary]) -> Summary:

@@ -1,22 +1,25 @@
 """The bytes that docs/distributed.md gives for a 7B model are those of the plan, and those that are sent."""
 
 import re
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from monitorkit.collectors.registry import Collectors
 from monitorkit.config.parse import parse_config
 from monitorkit.config.presets import compose_presets
 from monitorkit.devices import CPU
 from monitorkit.distributed.exchange import Exchange, bytes_exchanged
 from monitorkit.distributed.planning import distribute
+from monitorkit.distributed.topology import Topology
+from monitorkit.engine.program import Programs
 from monitorkit.kernels.backend import Backend
+from monitorkit.loop import Loop
 from monitorkit.plan.compile import compile_plan
 from monitorkit.plan.layers import Inventory
+from monitorkit.reducers.base import Workspace
+from monitorkit.sources.base import Sources
 from tests.support.processes import REPO
 
 DOCUMENTED = re.findall(r"^\| `(\w+)` \| ([\d,]+) \| ([\d,]+) \|$", (REPO / "docs/distributed.md").read_text(), re.M)
@@ -48,7 +51,8 @@ def sharded_job(monitor, ranks):
     with torch.device("meta"):
         model = llama_7b()
     plan = compile_plan(config.monitors, Inventory(model), 1, [])
-    sharded = SimpleNamespace(world=ranks, data_parallel=ranks, has_shards=True, strategy=None, is_split=lambda _: True)
+    sharded = Topology(Loop(model))
+    vars(sharded).update(world=ranks, data_parallel=ranks, has_shards=True, is_split=lambda _: True)
     distribute(plan, sharded, [])
     (job,) = plan.jobs
     return job
@@ -63,6 +67,8 @@ def test_documented_planned_and_sent_bytes_agree(monkeypatch, monitor, on_8, on_
     for ranks, documented in {8: on_8, 1024: on_1024}.items():
         job, sent = sharded_job(monitor, ranks), []
         monkeypatch.setattr(dist, "all_reduce", lambda tensor, *op, sent=sent: sent.append(tensor.nbytes))
-        nothing = {key: Collectors(CPU, Backend()).fresh((read,)).take()[read] for key, read in job.reads.items()}
+        sources = Sources(Loop(nn.Module()))
+        programs = Programs(sources, Workspace(CPU, Backend(), sources.topology, pytest.fail))
+        nothing = {key: pending.finish(CPU) for key, pending in programs.nothing(job).items()}
         Exchange(0, CPU).pool([(job, nothing)])
         assert (f"{bytes_exchanged(job):,}", f"{sum(sent):,}") == (documented, documented)

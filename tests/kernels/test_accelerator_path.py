@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
 
-from monitorkit.kernels.summarize import summarize
+from monitorkit.kernels.backend import Backend
 from monitorkit.stats.catalog import STATS
+from tests.support.kernels import summarize
 from tests.support.ops import OpLog
 
 META = torch.device("meta")
@@ -14,9 +14,10 @@ EVERY_FIELD = sorted({"count", *(field for stat in STATS.values() for field in s
 
 def launches(layers, fields):
     tensors = [torch.empty(30, 7, device=META) for _ in range(layers)]
-    summarize(tensors, fields, META)
+    backend = Backend()
+    summarize(tensors, fields, META, backend)
     with OpLog() as log:
-        summary = summarize(tensors, fields, META)
+        summary = summarize(tensors, fields, META, backend)
     assert {value.shape for value in summary.values()} == {(layers,)}
     return len(log.launches)
 
@@ -26,10 +27,21 @@ def test_launches_do_not_grow_with_the_layers(fields):
     assert launches(4, fields) == launches(400, fields)
 
 
+@pytest.mark.parametrize("fields", [("count", "pow2"), ("count", "m2", "max", "mean", "min", "zeros")])
+def test_launches_do_not_grow_with_the_bytes(fields):
+    def count(width):
+        tensors = [torch.empty(shape, device=META) for shape in [(width,), (width, width), (4 * width, width)] * 24]
+        with OpLog() as log:
+            Backend().summarize(tensors, fields)
+        return len(log.launches)
+
+    assert count(2048) == pytest.approx(count(1024), rel=0.05)
+
+
 @pytest.mark.parametrize(("fields", "reader"), [(["pow2"], ["_foreach_norm"]), (["min", "max"], ["aminmax"] * 3)])
 def test_norms_and_extremes_copy_nothing(fields, reader):
     with OpLog() as log:
-        summarize([torch.empty(4096, 4096, device=META).T] * 3, ["count", *fields], META)
+        Backend().summarize([torch.empty(4096, 4096, device=META).T] * 3, ("count", *fields))
     names = [op.overloadpacket.__name__ for op in log.launches]
     assert [name for name in names if name in ("_foreach_norm", "aminmax", "cat", "clone")] == reader
 
@@ -37,19 +49,3 @@ def test_norms_and_extremes_copy_nothing(fields, reader):
 def test_a_tensor_on_another_device_joins_the_others():
     summary = summarize([torch.ones(5), torch.empty(5, device=META)], EVERY_FIELD, META)
     assert {(value.device, value.shape) for value in summary.values()} == {(META, (2,))}
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, faking a device that does not exist fails")
-@pytest.mark.parametrize("fields", [["count", "pow2"], EVERY_FIELD])
-def test_fake_cuda_tensors_are_never_read_and_cost_the_same_ops_for_any_depth(fields):
-    """Unlike meta tensors these say `is_cuda`. Each device index keeps its fake tables apart from other tests'."""
-    cuda = torch.device("cuda", len(fields))
-
-    def count(layers):
-        tensors = [torch.empty(30, 7, device=cuda) for _ in range(layers)]
-        with OpLog() as log:
-            assert summarize(tensors, fields, cuda)["count"].is_cuda
-        return len(log.launches)
-
-    with FakeTensorMode():
-        assert count(4) == count(200)

@@ -1,15 +1,19 @@
 """Every stat, through every route of the kernel, against float64."""
 
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
 
-from monitorkit.devices import CPU
-from monitorkit.kernels import batched, summarize
+from monitorkit.kernels import packs
+from monitorkit.kernels.backend import Backend
+from monitorkit.kernels.blocks import PACK
+from monitorkit.kernels.rows import by_owner
 from monitorkit.stats.catalog import STATS, find_stat
-from monitorkit.stats.reading import Reading
-from tests.support import reference
+from monitorkit.stats.summary import Reading
+from tests.support import reference, simulated
+from tests.support.kernels import fields_of, summarize
 
 NAMES = [*STATS, "l3", "l0.5", "l40"]
 
@@ -63,16 +67,17 @@ CASES = {
 
 
 @pytest.fixture(params=["cpu", "accelerator"])
-def route(request, monkeypatch):
-    """The accelerator's routes are plain torch, so CPU tensors can take them too."""
-    if request.param == "accelerator":
-        monkeypatch.setattr(summarize, "_route", summarize._accelerator_route)
+def route(request):
+    with simulated.accelerator_route() if request.param == "accelerator" else nullcontext():
+        yield
 
 
-def measured(names, tensors):
+def measured(names, tensors, one_by_one=False):
     stats = [find_stat(name) for name in names]
-    fields = sorted({"count", *(field for stat in stats for field in stat.needs)})
-    summary = summarize.summarize(tensors, fields, CPU)
+    if one_by_one:
+        summary = by_owner(Backend().summarize_one(*tensors, fields_of(stats)), fields_of(stats), torch.device("cpu"))
+    else:
+        summary = summarize(tensors, fields_of(stats))
     readings = {name: Reading.of(stat, summary) for name, stat in zip(names, stats, strict=True)}
     return {
         name: [value if known else None for value, known in zip(r.value.tolist(), r.known.tolist(), strict=True)]
@@ -87,6 +92,20 @@ def test_each_stat_is_true_alone_and_together(route, case):
     expected = {name: [reference.expect(name, tensor)] for name in NAMES}
     assert measured(NAMES, [tensor]) == expected
     assert {name: measured([name], [tensor])[name] for name in NAMES} == expected
+    if tensor.numel():
+        assert measured(NAMES, [tensor], one_by_one=True) == expected
+        assert {name: measured([name], [tensor], one_by_one=True)[name] for name in NAMES} == expected
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if not case.startswith(("sparse", "float64", "int64", "complex", "empty"))]
+)
+def test_each_stat_is_true_on_a_device_without_float64(case):
+    tensor = CASES[case]()
+    expected = {name: [reference.expect(name, tensor)] for name in NAMES}
+    with simulated.simulation(like_mps=True):
+        assert measured(NAMES, [simulated.DeviceTensor(tensor)]) == expected
+        assert measured(NAMES, [simulated.DeviceTensor(tensor)], one_by_one=True) == expected
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")
@@ -110,7 +129,18 @@ def test_counts_and_norms_hold_past_two_to_the_24(route):
 
 def test_packs_never_exceed_their_limit(monkeypatch):
     sizes = []
-    summarize_rows = batched.summarize_rows
-    monkeypatch.setattr(batched, "summarize_rows", lambda x, *a: sizes.append(x.numel()) or summarize_rows(x, *a))
-    batched.by_packing([normal(n) for n in (5, batched.PACK * 2 + 1, 700_000, 700_000)], ["count", "mean"])
-    assert max(sizes) <= batched.PACK
+    reduce_rows = packs.reduce_rows
+    monkeypatch.setattr(packs, "reduce_rows", lambda x, *a: sizes.append(x.numel()) or reduce_rows(x, *a))
+    with simulated.accelerator_route():
+        summarize([normal(n) for n in (5, PACK * 2 + 1, 700_000, 700_000)], ["count", "mean"])
+    assert len(sizes) == 2
+    assert max(sizes) <= PACK
+
+
+def test_what_one_pack_leaves_in_the_scratch_memory_does_not_reach_the_next(route):
+    backend, fields = Backend(), ("count", "pow2")
+    for _ in range(2):
+        summarize([torch.full((64,), math.nan)] * 2, fields, backend=backend)
+        assert summarize([torch.ones(33), torch.ones(4)], fields, backend=backend)["pow2"].tolist() == pytest.approx(
+            [33, 4]
+        )

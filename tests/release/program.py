@@ -209,7 +209,7 @@ def _trainer(folder, own_callbacks, callbacks=(), **options):
     return Trainer(callbacks=[*own_callbacks, *callbacks], **defaults | options)
 
 
-def _held_out():
+def held_out():
     return torch.utils.data.DataLoader([_batch(1000), _batch(1001)], batch_size=None)
 
 
@@ -234,8 +234,8 @@ def run_shipped(folder, **trainer_options):
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model = Transformer()
-        trainer.fit(model, Batches(faults), _held_out())
-        trainer.test(model, _held_out(), verbose=False)
+        trainer.fit(model, Batches(faults), held_out())
+        trainer.test(model, held_out(), verbose=False)
     return orchestrator.run_dir
 
 
@@ -249,8 +249,8 @@ def run_stateful(folder, save_to=None, resume_from=None, **trainer_options):
     orchestrator = MonitorOrchestrator(STATEFUL, dir=folder / "monitorkit", every=1, on_error="raise")
     overflows = {step: {"weight": math.inf} for step in (2, 18)}
     large = {step: {"weight": 50.0} for step in range(SAVED_AT - 2, SAVED_AT + 2)}
-    device = "cuda" if trainer_options.get("accelerator") in ("cuda", "gpu") else "cpu"
+    device = trainer_options["strategy"].root_device.type if "strategy" in trainer_options else "cpu"
     callbacks = [orchestrator, Save(save_to)] if save_to else [orchestrator]
     trainer = _trainer(folder, callbacks, **{"plugins": [ScaledFloat32(device)]} | trainer_options)
-    trainer.fit(Transformer(), Batches(overflows | large), _held_out(), ckpt_path=resume_from)
+    trainer.fit(Transformer(), Batches(overflows | large), held_out(), ckpt_path=resume_from)
     return orchestrator.run_dir

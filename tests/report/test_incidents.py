@@ -11,11 +11,11 @@ from torch import nn
 
 from monitorkit import MonitorError, MonitorOrchestrator
 from monitorkit.cli import main
-from monitorkit.incidents.ring import RingTrack
+from monitorkit.engine.tensor_monitors import RingMonitor
 from monitorkit.report.explain import explain, verdicts
 from monitorkit.report.origin import find_origin
 from tests.support.faults import Scripted, assert_identical, script
-from tests.support.ops import OpLog
+from tests.support.simulated import on_device
 from tests.support.training import ListLogger, Spy, Task, TwoOptimizers, batches, fit, with_scaler
 from tests.support.wandb_file import read_run
 
@@ -221,11 +221,11 @@ def test_an_exception_leaves_an_incident_with_the_unfinished_step():
 
 
 @pytest.mark.parametrize("then", ["[incident,raise]", "raise"])
-def test_a_rule_that_raises_a_step_late_leaves_one_incident_with_the_batch_at_fault(transfers, then):
+def test_a_rule_that_raises_a_step_late_leaves_one_incident_with_the_batch_at_fault(device, then):
     orchestrator = recorder("~monitors.incident_on_grad", f"monitors.incident_on_loss.then={then}", save_batch=True)
     data = batches(16)
     with pytest.raises(MonitorError, match="fired at step 13"):
-        fit(orchestrator, with_act(torch.log), data)
+        fit(orchestrator, with_act(torch.log), data, **on_device())
     (folder,) = orchestrator.run_dir.glob("incidents/*")
     assert [(x["step"], x["layer"]) for x in verdicts(folder)] == [(STEP, "net.h.1.act")]
     assert torch.equal(load_file(folder / "rank0.safetensors")["0.batch"], data[STEP])
@@ -235,7 +235,7 @@ def test_a_device_that_has_died_still_leaves_the_cause(monkeypatch):
     def dead(*args):
         raise RuntimeError("device-side assert triggered")
 
-    monkeypatch.setattr(RingTrack, "dump", dead)
+    monkeypatch.setattr(RingMonitor, "dump", dead)
     orchestrator = recorder(save_batch=True)
     with pytest.raises(RuntimeError, match="device-side"):
         fit(orchestrator, with_act(dead), batches(16))
@@ -271,15 +271,25 @@ def test_the_ring_is_bounded_and_silent_and_incidents_are_limited():
     assert not logger.rows
 
 
-def test_recording_makes_no_host_read_and_leaves_the_ring_unread(monkeypatch):
-    def reads(monitors):
-        with OpLog() as log:
-            marks = Spy("on_train_batch_end", lambda task: log.ops.count(torch.ops.aten._local_scalar_dense.default))
-            fit(monitors, data=batches(3), callbacks=[marks])
-        return marks.seen[2] - marks.seen[1]
+def test_recording_leaves_the_ring_unread(monkeypatch):
+    dumps = []
+    monkeypatch.setattr(RingMonitor, "dump", lambda *_: dumps.append(1) or [])
+    assert fit(recorder(), data=batches(3))
+    assert not dumps
 
-    monkeypatch.setattr(RingTrack, "dump", lambda *_: pytest.fail("the ring was read"))
-    assert reads(recorder()) == reads({})
+
+def test_a_tensor_that_changes_in_place_between_two_modules_is_read_again():
+    class Spoils(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 1)
+
+        def forward(self, x):
+            return self.second(self.first(x).mul_(torch.nan))
+
+    orchestrator = recorder()
+    fit(orchestrator, Task(Spoils), batches(1))
+    assert "the input of net.second went non-finite" in verdicts(orchestrator.run_dir)[0]["text"]
 
 
 def test_recording_changes_nothing():

@@ -7,11 +7,7 @@ import torch
 from lightning.pytorch.loggers import WandbLogger
 
 from monitorkit import ConfigError, MonitorError, MonitorOrchestrator
-from monitorkit.config.rule import RuleSpec
-from monitorkit.rules.alarms import RateLimit
-from monitorkit.rules.rule import Rule
-from monitorkit.stats.history import History
-from monitorkit.stats.reading import Reading
+from monitorkit.messages import RateLimit
 from tests.support.faults import Scripted, fired_at, firings, script, shipped
 from tests.support.training import Spy, Task, batches, fit, warnings_in, with_scaler
 from tests.support.wandb_file import read_run
@@ -163,14 +159,6 @@ def test_the_rate_limit_reopens_and_counts_what_it_held_back():
 def test_a_rule_that_cannot_be_armed_is_pointed_out(caplog):
     fit(shipped("skip_spikes"), data=batches(6), accumulate_grad_batches=4, max_epochs=2)
     assert "armed after step 2,000, but this run has only 4" in warnings_in(caplog)[0]
-
-
-def test_deciding_never_reads_the_device():
-    meta = torch.device("meta")
-    rule = Rule(RuleSpec("l2_zscore", ("clip",), above=3), ("total", "a"), History(2, 5, meta), "zscore", 1, meta)
-    plain = Reading(torch.empty(2, dtype=torch.float64, device=meta), torch.empty(2, dtype=torch.bool, device=meta))
-    verdict = rule.judge(rule.history.derive("zscore", plain), plain, 0, plain.known[0])
-    assert {(part.device, part.shape) for part in verdict} == {(meta, ())}
 
 
 @pytest.mark.parametrize(

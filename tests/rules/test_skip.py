@@ -9,7 +9,6 @@ from torch import nn
 
 from monitorkit import ConfigError, MonitorError, MonitorOrchestrator
 from tests.support.faults import Scripted, assert_identical, everything, fired_at, firings, script, shipped
-from tests.support.ops import OpLog
 from tests.support.training import Net, Spy, Task, TwoOptimizers, batches, fit, warnings_in, with_scaler
 
 OPTIMIZERS = {
@@ -98,19 +97,6 @@ def test_every_step_of_a_batch_is_guarded():
     task = Twice()
     fit(shipped("skip_nonfinite"), task, script(1, 2))
     assert task.net["w"].tolist() == [0, -6]
-
-
-@pytest.mark.parametrize(
-    ("fused", "then", "reads"), [(True, "skip_step", 0), (False, "skip_step", 1), (False, "warn", 0)]
-)
-def test_host_reads_per_step(fused, then, reads):
-    def count(monitors):
-        with OpLog() as log:
-            marks = Spy("on_train_batch_end", lambda task: log.ops.count(torch.ops.aten._local_scalar_dense.default))
-            fit(monitors, Task(normed, partial(torch.optim.SGD, fused=fused)), batches(3), callbacks=[marks])
-        return marks.seen[2] - marks.seen[1]
-
-    assert count(shipped("skip_nonfinite", "skip_spikes", "loss_spikes", then=then, when__after=0)) == count({}) + reads
 
 
 def test_the_scheduler_and_global_step_advance_and_the_optimizer_is_handed_back():

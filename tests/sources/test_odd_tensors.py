@@ -59,7 +59,7 @@ class Opaque(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func, types, args=(), kwargs=None):
-        if func in (torch.cat, torch.Tensor.double, torch.Tensor.where):
+        if func in (torch.cat, torch._foreach_copy_, torch.linalg.vector_norm):
             raise NotImplementedError("packed storage")
         return super().__torch_function__(func, types, args, kwargs)
 

@@ -6,9 +6,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, IterableDataset
 
 from monitorkit import MonitorOrchestrator
-from monitorkit.devices import Download
-from monitorkit.runtime import outbox
 from monitorkit.sources import timing
+from tests.support import simulated
 from tests.support.faults import shipped
 from tests.support.training import Spy, Task, batches, fit, loader, make_trainer, series
 
@@ -77,23 +76,21 @@ def test_monitorkits_own_share_covers_due_and_idle_steps(clock, where):
     assert fit(monitors, slow_task(clock), batches(12))["time/monitor_share/total"][11] == 2 / (4 * 2 + 2)
 
 
-def test_device_events_are_read_a_step_later_under_their_own_step(clock, monkeypatch):
+def test_device_events_are_read_a_step_later_under_their_own_step(clock, device, monkeypatch):
     waited_at, task = [], slow_task(clock)
 
-    class Event:
-        def __init__(self):
-            self.time = clock.now
-
-        def synchronize(self):
-            waited_at.append(task.global_step)
+    class Event(simulated.Event):
+        def record(self, stream):
+            super().record(stream)
+            self._time = clock.now
 
         def elapsed_time(self, end):
-            return 1000 * (end.time - self.time)
+            waited_at.append(task.global_step)
+            return super().elapsed_time(end)
 
-    monkeypatch.setattr(timing.Stopwatch, "uses_events", True)
-    monkeypatch.setattr(timing.Stopwatch, "_mark", lambda self: Event())
-    record = fit({"m": {"source": "run", "stats": ["step_secs", "lr"], "every": 3}}, task, batches(6))
-    assert record["m/step_secs/total"] == {0: 2, 2: 2, 5: 2}
+    monkeypatch.setattr(torch.sim, "Event", Event)
+    monitors = {"m": {"source": "run", "stats": ["step_secs", "lr"], "every": 3}}
+    assert fit(monitors, task, batches(6), **simulated.on_device())["m/step_secs/total"] == {0: 2, 2: 2, 5: 2}
     assert waited_at == [2, 4, 6]
 
 
@@ -103,10 +100,12 @@ def test_peak_memory_covers_what_was_allocated():
     assert 2**27 < fit(orchestrator, data=batches(1), callbacks=[hog])["memory/peak_memory/total"][0] < 2**36
 
 
-def test_waiting_for_an_earlier_step_on_the_device_is_not_monitorkits_share(clock, transfers, monkeypatch):
-    monkeypatch.setattr(outbox.Download, "wait", lambda self: clock.wait(50) or Download.wait(self))
+def test_waiting_for_an_earlier_step_on_the_device_is_not_monitorkits_share(clock, device, monkeypatch):
+    wait = simulated.Event.synchronize
+    monkeypatch.setattr(simulated.Event, "synchronize", lambda self: clock.wait(50) or wait(self))
     monitors = {
         "time": {"source": "run", "stats": "monitor_share", "every": 1},
-        "slow": {"source": "param", "stats": lambda tensor: clock.wait(2), "layers": r"stem\.bias", "every": 1},
+        "slow": {"source": "param", "stats": ["l2", lambda x: clock.wait(2)], "layers": r"stem\.bias", "every": 1},
     }
-    assert fit(monitors, slow_task(clock), batches(4))["time/monitor_share/total"][3] == 2 / (2 + 2 + 50)
+    record = fit(monitors, slow_task(clock), batches(4), **simulated.on_device())
+    assert record["time/monitor_share/total"][3] == 2 / (2 + 2 + 50)

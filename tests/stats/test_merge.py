@@ -7,12 +7,10 @@ import pytest
 import torch
 
 from monitorkit.devices import CPU
-from monitorkit.kernels.summarize import summarize
 from monitorkit.stats.catalog import STATS, find_stat
-from monitorkit.stats.reading import Reading
-from monitorkit.stats.segments import Segments
-from monitorkit.stats.summary import can_rescale, combine, empty, rescale
+from monitorkit.stats.summary import Reading, Segments, can_rescale, combine, empty, rescale
 from tests.support import reference
+from tests.support.kernels import summarize
 
 ALL = [*STATS.values(), find_stat("l3"), find_stat("l25")]
 FIELDS = sorted({"count", *(field for stat in ALL for field in stat.needs)})

@@ -1,9 +1,9 @@
 """The host's side of the Triton kernels: tables of addresses and chunks, and the launches."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
 
 import torch
@@ -12,32 +12,32 @@ import triton.language as tl
 from torch import Tensor
 
 from monitorkit.devices import upload
-from monitorkit.kernels import summarize as routes
-from monitorkit.kernels.backend import Backend
-from monitorkit.kernels.blocks import flat_view
+from monitorkit.kernels.backend import Backend, Fields, Kernel
+from monitorkit.kernels.blocks import is_dense
 from monitorkit.kernels.fused import device_code
 from monitorkit.kernels.fused.device_code import COLUMNS
+from monitorkit.kernels.rows import Rows
 from monitorkit.stats.summary import Summary
 
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 # Elements per program: few enough that one activation fills a GPU, and enough to amortise a program's reductions.
 CHUNK = 1 << 15
-TILE = {"LOADS": 2, "LANES": 128}
-CHANNELS_LAST = {"ROWS": 4, "LANES": 128, "RUN": 1}
-CHANNELS_FIRST = {"ROWS": 1, "LANES": 2, "RUN": 256}
+# A lane does float64 arithmetic once per tile, so each tile gives a thread 16 elements or more.
+TILE = {"LOADS": 4, "LANES": 128}
+CHANNELS_LAST = {"ROWS": 16, "LANES": 128, "RUN": 1}
+CHANNELS_FIRST = {"ROWS": 1, "LANES": 2, "RUN": 1024}
 FINISH_ROWS = 128
 SKETCH_LANES = 1024
-# Unless told that it may have all the registers, ptxas spills in some specialisations to fit more programs on an SM.
-REGISTERS = {} if torch.version.hip else {"maxnreg": 255}
 _CHANNEL_PROGRAMS = 1024
 _KNOWN = frozenset(COLUMNS)
 
 
 class Fused(Backend):
-    """What the kernels do not cover goes to the torch backend: other dtypes and p-norms, masks, tensors with gaps."""
+    """The Triton backend. What it does not cover goes to torch's: other dtypes and fields, masks, tensors with gaps."""
 
     def __init__(self, device_type: str) -> None:
+        super().__init__()
         self._device_type = device_type
 
     def _takes(self, tensor: Tensor) -> bool:
@@ -45,15 +45,18 @@ class Fused(Backend):
             tensor.dtype in DTYPES and tensor.layout == torch.strided and type(tensor) in (Tensor, torch.nn.Parameter)
         )
         is_here = tensor.is_cuda if self._device_type == "cuda" else tensor.is_cpu
-        return is_plain and is_here and (tensor.is_contiguous() or flat_view(tensor) is not None)
+        return is_plain and is_here and is_dense(tensor)
 
-    def summarize(self, tensors: Sequence[Tensor | None], fields: Collection[str], device: torch.device) -> Summary:
-        covered = [field for field in fields if field in _KNOWN]
-        rest = [field for field in fields if field not in _KNOWN]
-        summary = routes.summarize(tensors, covered, device, lambda t: _one_pass if self._takes(t) else None)
-        return super().summarize(tensors, ["count", *rest], device) | summary if rest else summary
+    def _route(self, tensor: Tensor, fields: Fields, room: int) -> str:
+        is_covered = len(fields) > 1 and _KNOWN.issuperset(fields) and self._takes(tensor)
+        return "triton" if is_covered else super()._route(tensor, fields, room)
 
-    def summarize_channels(self, tensor: Tensor, dim: int, fields: Collection[str], keep: Tensor | None) -> Summary:
+    def _kernel(self, route: str, members: dict[int, Tensor], fields: Fields, room: int) -> Kernel:
+        if route == "triton":
+            return partial(_one_pass, owners=tuple(members), fields=fields)
+        return super()._kernel(route, members, fields, room)
+
+    def summarize_channels(self, tensor: Tensor, dim: int, fields: Fields, keep: Tensor | None = None) -> list[Rows]:
         if keep is not None or not _KNOWN.issuperset(fields) or not self._takes(tensor):
             return super().summarize_channels(tensor, dim, fields, keep)
         channels = tensor.size(dim)
@@ -67,10 +70,11 @@ class Fused(Backend):
         partials, mask = _partials(channels * splits, tensor.device), field_mask(fields)
         with _on(tensor.device):
             kernel = device_code.summarize_channel_blocks[blocks, splits]
-            kernel(tensor, partials, channels, inner, positions, per_program, FIELDS=mask, **tile, **REGISTERS)
-            return _finished(partials, torch.arange(channels + 1, device=tensor.device) * splits, fields)
+            kernel(tensor, partials, channels, inner, positions, per_program, FIELDS=mask, **tile)
+            summary = _finished(partials, torch.arange(channels + 1, device=tensor.device) * splits, fields)
+        return [Rows(summary, tuple(range(channels)), None)]
 
-    def add_to_sketch(self, sketch: Tensor, tensors: Iterable[Tensor]) -> None:
+    def add_to_sketch(self, sketch: Tensor, tensors: Sequence[Tensor]) -> None:
         by_dtype: dict[torch.dtype | None, list[Tensor]] = {}
         for tensor in tensors:
             is_taken = self._takes(tensor) and tensor.device == sketch.device and tensor.numel()
@@ -86,14 +90,14 @@ class Fused(Backend):
                 )
 
 
-def _one_pass(tensors: Sequence[Tensor], fields: Collection[str]) -> tuple[Summary, list[int]]:
-    """A route: one launch reads all the tensors, and a small one leaves a row for each."""
+def _one_pass(tensors: Sequence[Tensor], owners: tuple[int, ...], fields: Fields) -> list[Rows]:
+    """A kernel: one launch reads all the tensors, and a small one leaves a row for each."""
     addresses, chunks, bounds = _tables(tensors)
     partials, dtype = _partials(len(chunks), chunks.device), DTYPES[tensors[0].dtype]
     with _on(chunks.device):
         kernel = device_code.summarize_chunks[len(chunks),]
-        kernel(addresses, chunks, partials, DTYPE=dtype, FIELDS=field_mask(fields), **TILE, **REGISTERS)
-        return _finished(partials, bounds, fields), [1] * len(tensors)
+        kernel(addresses, chunks, partials, DTYPE=dtype, FIELDS=field_mask(fields), **TILE)
+        return [Rows(_finished(partials, bounds, fields), owners, None)]
 
 
 def field_mask(fields: Collection[str]) -> int:

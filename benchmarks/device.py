@@ -1,0 +1,141 @@
+"""What a due step asks of an accelerator: launches, bytes, host reads and host time. Needs no GPU.
+
+The counts come from the tests' simulated device. Host time comes from a model so narrow that its step is all
+overhead, on CPU tensors that are sent down the accelerator's route.
+"""
+
+import statistics
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import nn
+
+from benchmarks.measure import MIB, Result, now, ratios
+from benchmarks.rig import STEP_HOOKS, WARM_UP, fit, preset
+from recipes.gpt import GPT
+from tests.support import simulated
+
+_TIMED_STEPS = 100
+
+
+class Shape(NamedTuple):
+    name: str
+    vocabulary: int
+    width: int
+    heads: int
+    batch: int
+    tokens: int
+
+
+NARROW = Shape("narrow", vocabulary=256, width=64, heads=4, batch=2, tokens=16)
+SMALL = Shape("GPT-2 small", vocabulary=50257, width=768, heads=12, batch=8, tokens=1024)
+
+
+class Case(NamedTuple):
+    """A preset or a monitor, with its targets."""
+
+    name: str
+    monitors: str = ""
+    is_fused: bool = False
+    narrow_launches: int | None = None
+    small_launches: int | None = None
+    host_time: float | None = None
+
+    def callback(self) -> Callback:
+        overrides = ["monitorkit.every=1", *([f"+monitors=[{self.monitors}]"] if self.monitors else [])]
+        name = "base" if self.monitors else self.name.partition(",")[0]
+        armed = ["monitors.skip_spikes.when.after=0"] if name == "guarded" else []
+        return preset(name, "torch", *overrides, *armed)
+
+
+CASES = (
+    Case("health", narrow_launches=12, host_time=0.08),
+    Case("guarded", narrow_launches=40, host_time=0.08),
+    Case("guarded, fused optimizer", is_fused=True, narrow_launches=80),
+    Case("stability", narrow_launches=400, host_time=1.0),
+    Case("flight_recorder", narrow_launches=450, host_time=0.8),
+    Case("calibration"),
+    Case("weight_stats", "weight_stats", small_launches=600),
+    Case("histograms", "histograms", small_launches=900),
+    Case("attention", "attention_logits,attention_entropy", small_launches=1000),
+)
+
+
+class GPT2(GPT):
+    """Twelve blocks and a tied head: 148 tensors. At this rate no guard saves work by skipping a step."""
+
+    def __init__(self, shape: Shape, is_fused: bool) -> None:
+        super().__init__(shape.tokens, shape.width, 12, shape.heads, lr=1e-6, weight_decay=0.1, warmup_steps=0)
+        self.lm_head = nn.Linear(shape.width, shape.vocabulary, bias=False)
+        self.transformer.wte = nn.Embedding(shape.vocabulary, shape.width)
+        self.transformer.wte.weight = self.lm_head.weight
+        self._kernels = {"fused": True} if is_fused else {"foreach": True}
+
+    def training_step(self, batch: Any) -> torch.Tensor:
+        return self.loss(batch)
+
+    def configure_optimizers(self) -> Any:
+        return torch.optim.AdamW(self.parameters(), lr=self.lr, **self._kernels)  # type: ignore[arg-type]
+
+
+def _tokens(shape: Shape) -> torch.Tensor:
+    return torch.randint(shape.vocabulary, (shape.batch, shape.tokens + 1))
+
+
+def counts(shape: Shape, is_fused: bool, *callbacks: Callback) -> dict[str, int]:
+    """Those of a step after the warm-up, in which programs are compiled and the optimizer makes its state."""
+    meter = simulated.Meter()
+    with simulated.simulation(hollow=shape is SMALL):
+        fit(GPT2(shape, is_fused), [meter, *callbacks], WARM_UP + 2, _tokens(shape), **simulated.on_device())
+    return {what: meter.by_batch(what)[WARM_UP] for what in ("launches", "bytes_read", "uploads", "host_reads")}
+
+
+class _Laps(Callback):
+    def __init__(self) -> None:
+        self.starts: list[float] = []
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self.starts.append(now())
+
+
+def step_times(callback: Callback) -> tuple[list[float], list[float]]:
+    """The seconds of the narrow model's steps without the callback and with it, which take turns in one run."""
+
+    def on_odd_steps(hook: Callable[..., None]) -> Callable[..., None]:
+        return lambda trainer, *args: hook(trainer, *args) if trainer.fit_loop.batch_idx % 2 else None
+
+    for name in STEP_HOOKS:
+        setattr(callback, name, on_odd_steps(getattr(callback, name)))
+    laps, threads = _Laps(), torch.get_num_threads()
+    torch.set_num_threads(1)
+    with simulated.accelerator_route():
+        fit(GPT2(NARROW, False), [laps, callback], 2 * (WARM_UP + _TIMED_STEPS) + 1, _tokens(NARROW), accelerator="cpu")
+    torch.set_num_threads(threads)
+    seconds = [end - start for start, end in pairwise(laps.starts[2 * WARM_UP :])]
+    return seconds[::2], seconds[1::2]
+
+
+def run(backend: str) -> Iterator[Result]:
+    if backend != "torch" or not simulated.IS_AVAILABLE:
+        yield Result("counts", [], "need the torch backend and torch 2.10")
+        return
+    for shape in (NARROW, SMALL):
+        bare = {is_fused: counts(shape, is_fused) for is_fused in (False, True)}
+        yield Result(f"{shape.name}: the bare step", [bare[False]["launches"]], "launches")
+        for case in CASES:
+            total = counts(shape, case.is_fused, case.callback())
+            added = {what: count - bare[case.is_fused][what] for what, count in total.items()}
+            limit = case.narrow_launches if shape is NARROW else case.small_launches
+            yield Result(f"{shape.name}: {case.name}", [added["launches"]], "launches", at_most=limit)
+            if shape is SMALL:
+                yield Result("", [added["bytes_read"] / MIB], "MiB read")
+                yield Result("", [added["uploads"]], "uploads")
+                yield Result("", [added["host_reads"]], "host reads")
+
+    for case in (case for case in CASES if not case.monitors and not case.is_fused):
+        plain, watched = step_times(case.callback())
+        name = f"host time over the bare step's {1e3 * statistics.median(plain):.0f} ms: {case.name}"
+        yield Result(name, [ratio - 1 for ratio in ratios(watched, plain)], "", at_most=case.host_time)

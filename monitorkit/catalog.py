@@ -1,0 +1,236 @@
+"""The sources, roles, actions and destinations that a config can name, as data. Imports no torch.
+
+The stats have a catalog of their own, in `stats/catalog.py`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+
+from monitorkit.hooks import HOOKS, STAGES, hook_name
+from monitorkit.paths import import_object
+
+LAYER_KINDS = ("parameter", "buffer", "module", "whole")
+
+
+@dataclass(frozen=True, eq=False)
+class SourceInfo:
+    """All that the code outside `sources/` may know about a source.
+
+    Attributes:
+        path: The import path of the class that reads it.
+        layers: What `layers`, `types` and `group_by` select from; `whole` is the model as one layer.
+        hooks: Where the source exists; the first is its default.
+        facts: What it knows without a pass over elements.
+        own_stats: If there are any, the only stats that it has. It gives a tensor for each, with heads last.
+        selects: What `select` must name, for a source that needs it.
+        defaults: The fields that a monitor of it has unless it sets them.
+        tap: Where its tensors are taken as they pass a module: `input` or `output`.
+        is_gradient: It comes from backward, and so carries a GradScaler's scale.
+        is_weight: It is the parameter itself, which FSDP swaps out during a batch.
+        copies_weights: It holds a copy of them during a due step.
+    """
+
+    name: str
+    path: str
+    doc: str
+    layers: str
+    hooks: tuple[str, ...]
+    facts: tuple[str, ...] = ()
+    own_stats: tuple[str, ...] = ()
+    selects: str | None = None
+    defaults: Mapping[str, object] = field(default_factory=dict)
+    tap: str | None = None
+    is_gradient: bool = False
+    is_weight: bool = False
+    copies_weights: bool = False
+
+    @property
+    def is_weight_gradient(self) -> bool:
+        return self.is_gradient and self.layers == "parameter"
+
+    @property
+    def is_per_sample(self) -> bool:
+        """Whether it depends on the batch, so that data-parallel ranks see different values."""
+        return self.layers in ("module", "whole")
+
+
+_EVERYWHERE = tuple(dict.fromkeys(["on_before_optimizer_step", *HOOKS]))
+_WITH_GRADIENTS = (
+    "on_before_optimizer_step",
+    "on_after_backward",
+    "on_before_zero_grad",
+    "on_train_batch_start",
+    "on_train_batch_end",
+    "on_train_epoch_end",
+    "on_train_end",
+    "on_save_checkpoint",
+    "on_exception",
+)
+# Activations are reduced as they appear, and their results are taken when the batch ends or, for a
+# guard, before the step.
+_BATCH_ENDS = tuple(hook_name(stage, "batch_end") for stage in STAGES)
+_TAPPED = (_BATCH_ENDS[0], "on_before_optimizer_step", *_BATCH_ENDS[1:])
+_AFTER_LOGGING = (
+    "on_train_batch_end",
+    "on_before_optimizer_step",
+    "on_after_backward",
+    "on_before_backward",
+    *(hook_name(stage, event) for stage in STAGES[:3] for event in ("epoch_end", "end")),
+    *_BATCH_ENDS[1:3],
+)
+_FORM = ("shape", "dtype", "device")
+_TIMES = ("step_secs", "data_secs", "epoch_secs", "monitor_share")
+
+ROLES = {
+    "@attention": "the innermost modules whose class is named after attention; else the same as @block",
+    "@block": "the outermost numbered modules, such as transformer.h.3; in a model without any, the same as @linear",
+    "@linear": "linear layers and convolutions",
+    "@head": "the last of those",
+    "@nonlinearity": "activation functions",
+    "@two_inputs": "leaf modules that take two or more inputs",
+}
+
+ACTIONS = {
+    "warn": "log a warning",
+    "alert": "also send a W&B alert",
+    "skip_step": "leave the weights and the optimizer's state as they are",
+    "clip": "scale the gradients down to the threshold",
+    "incident": "write what the flight recorder holds, and where the trouble began",
+    "stop": "end the run cleanly",
+    "raise": "raise MonitorError",
+}
+
+DESTINATIONS = ("charts", "table", "file", "ring")
+
+_SOURCES = [
+    SourceInfo(
+        "param",
+        "monitorkit.sources.parameters:Weights",
+        "the weights",
+        "parameter",
+        _EVERYWHERE,
+        facts=(*_FORM, "trainable", "tied", "in_optimizer", "eps"),
+        is_weight=True,
+    ),
+    SourceInfo(
+        "buffer",
+        "monitorkit.sources.parameters:Weights",
+        "the buffers, such as running statistics",
+        "buffer",
+        _EVERYWHERE,
+        facts=(*_FORM, "tied"),
+    ),
+    SourceInfo(
+        "grad",
+        "monitorkit.sources.parameters:Gradients",
+        "the gradients of the weights, without any loss scale",
+        "parameter",
+        _WITH_GRADIENTS,
+        facts=(*_FORM, "eps"),
+        is_gradient=True,
+    ),
+    SourceInfo(
+        "update",
+        "monitorkit.sources.optimizer:Updates",
+        "the weights after the optimizer's step minus those before",
+        "parameter",
+        _BATCH_ENDS[:1],
+        defaults={"trainable": True},
+        copies_weights=True,
+    ),
+    SourceInfo(
+        "optimizer_state",
+        "monitorkit.sources.optimizer:OptimizerState",
+        "an entry of the optimizer's state, named by `select`",
+        "parameter",
+        ("on_train_batch_end", "on_train_epoch_end", "on_train_end", "on_save_checkpoint", "on_exception"),
+        facts=_FORM,
+        selects="state's entry, such as exp_avg_sq,",
+    ),
+    SourceInfo(
+        "adam_ratio",
+        "monitorkit.sources.optimizer:AdamRatio",
+        "the gradients over the root of Adam's second moment",
+        "parameter",
+        _BATCH_ENDS[:1],
+    ),
+    SourceInfo(
+        "attention",
+        "monitorkit.sources.attention:AttentionScores",
+        "the scores of stock attention, for the stats max_logit and entropy",
+        "module",
+        _TAPPED,
+        own_stats=("max_logit", "entropy"),
+        defaults={"layers": "@attention"},
+        tap="input",
+    ),
+    SourceInfo(
+        "input",
+        "monitorkit.sources.activations:Activations",
+        "what modules are called with",
+        "module",
+        _TAPPED,
+        facts=_FORM,
+        tap="input",
+    ),
+    SourceInfo(
+        "output",
+        "monitorkit.sources.activations:Activations",
+        "what modules return",
+        "module",
+        _TAPPED,
+        facts=_FORM,
+        tap="output",
+    ),
+    SourceInfo(
+        "output_grad",
+        "monitorkit.sources.activations:Activations",
+        "the gradient of the loss at modules' outputs, without any loss scale",
+        "module",
+        _TAPPED[:2],
+        facts=_FORM,
+        tap="output",
+        is_gradient=True,
+    ),
+    SourceInfo(
+        "run",
+        "monitorkit.sources.run:RunFacts",
+        "facts about the training step",
+        "whole",
+        ("on_train_batch_end", "on_before_optimizer_step", "on_after_backward", "on_train_epoch_end", "on_train_end"),
+        facts=("loss", "lr", "loss_scale", "skipped_steps", *_TIMES, "peak_memory"),
+    ),
+    SourceInfo(
+        "batch", "monitorkit.sources.activations:Batches", "the floating-point tensors of the batch", "whole", _TAPPED
+    ),
+    SourceInfo(
+        "metric",
+        "monitorkit.sources.run:Metrics",
+        "anything that the module logs, named by `select`",
+        "whole",
+        _AFTER_LOGGING,
+        facts=("value",),
+        selects="logged metric",
+    ),
+]
+SOURCES = {source.name: source for source in _SOURCES}
+
+
+@cache
+def find_source(name: str) -> SourceInfo:
+    """A shipped source by its name, or a user's by `module:Class`."""
+    if name in SOURCES:
+        return SOURCES[name]
+    cls = import_object(name, "source")
+    if not isinstance(cls, type) or not hasattr(cls, "read_all"):
+        raise ValueError("a source is a subclass of monitorkit.Source")
+    layers, hooks = getattr(cls, "layers", None), getattr(cls, "hooks", ())
+    hooks = (hooks,) if isinstance(hooks, str) else tuple(hooks)
+    if layers not in LAYER_KINDS:
+        raise ValueError(f"{cls.__name__}.layers must be one of: {', '.join(LAYER_KINDS)}")
+    if not hooks or not HOOKS.keys() >= {*hooks}:
+        raise ValueError(
+            f"{cls.__name__}.hooks must list the hooks at which it can be read, such as on_train_batch_end"
+        )
+    return SourceInfo(name, name, cls.__doc__ or "", layers, hooks)

@@ -1,0 +1,72 @@
+"""Where the run is, and what is due there."""
+
+import math
+from typing import NamedTuple
+
+from monitorkit.config.spec import MonitorSpec
+from monitorkit.hooks import Hook
+from monitorkit.loop import Loop
+
+
+class Schedule(NamedTuple):
+    """When a monitor looks and logs: at `start`, and then at the steps that Lightning would log."""
+
+    every: int
+    log_every: int
+    start: int
+    stop: float
+
+    @classmethod
+    def of(cls, spec: MonitorSpec) -> "Schedule":
+        return cls(spec.every, spec.log_every, spec.start, math.inf if spec.stop is None else spec.stop)
+
+    def next_due(self, n: int) -> float:
+        """The first that is due from `n` on."""
+        due = self.start if n <= self.start else n + -(n + 1) % self.every
+        return due if due < self.stop else math.inf
+
+    def is_logged(self, n: int) -> bool:
+        return n == self.start or (n + 1) % self.log_every == 0
+
+
+class Clock:
+    """The `n` that schedules count, and the step that rows carry.
+
+    Attributes:
+        is_fitting: The loop trains, so validation is logged at the training step.
+        train_step: The loop's step, latched when a batch starts since a loop may advance it mid-batch.
+        steps_done: The step at which a run that is saved now would go on.
+    """
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self.is_fitting = loop.stage == "train"
+        self.steps_done = self.train_step = loop.step()
+        self._eval_batch = -1
+
+    def advance(self, hook: Hook) -> None:
+        event = hook.event
+        if hook.stage != "train":
+            if event == "batch_start":
+                self._eval_batch += 1
+            elif event == "epoch_start":
+                self._eval_batch = -1
+        elif event in ("batch_start", "epoch_start", "start"):
+            self.steps_done = self.train_step = self._loop.step()
+        elif event == "batch_end":
+            self.steps_done = self.train_step + self.is_read(hook)
+
+    def is_read(self, hook: Hook) -> bool:
+        """False in the micro-batches that a hook passes over. An optimizer's step is never one of them."""
+        if not hook.in_training_batch or hook.opens_window:
+            return True
+        return hook.name == "on_before_optimizer_step" or not self._loop.is_accumulating()
+
+    def n(self, hook: Hook) -> int:
+        if hook.clock == "epoch":
+            return self._loop.epoch() if self.is_fitting else 0
+        return self.train_step if hook.stage == "train" else self._eval_batch
+
+    def step(self, hook: Hook) -> int:
+        """The step that the loop gives its own metrics at this hook."""
+        return self._eval_batch if hook.clock == "step" and not self.is_fitting else self.train_step

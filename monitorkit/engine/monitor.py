@@ -1,0 +1,364 @@
+"""One job at run time: what it remembers between readings, and how a reading becomes its reports."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from monitorkit.config.expression import Expression, Term
+from monitorkit.config.functions import UserStat
+from monitorkit.devices import CPU, map_tensors, move
+from monitorkit.engine.clock import Clock, Schedule
+from monitorkit.engine.program import REDUCERS
+from monitorkit.plan.groups import TOTAL
+from monitorkit.plan.job import BLAME, RANK, Job, read_key
+from monitorkit.reducers.base import Pending
+from monitorkit.rules.rule import Outcome, Rule, Verdict
+from monitorkit.sinks.base import Cell, Firing, Histogram, Report
+from monitorkit.sources.loss_scale import COLLAPSED
+from monitorkit.stats.catalog import DistributionStat, Fact, Finding, Label, Stat, size_degree
+from monitorkit.stats.distribution import Sketched, Sorted
+from monitorkit.stats.history import History
+from monitorkit.stats.summary import Reading, reveals_nonfinite
+
+Results = dict[str, Any]  # what the reducers gave, under the keys of `Job.reads`
+Columns = dict[Any, Reading | list[Any]]  # by the stat's key: numbers, or labels
+
+
+class Tick(NamedTuple):
+    """When a reading was taken.
+
+    Attributes:
+        is_logged: False between the logged readings, of which only a firing is reported.
+        is_repeat: The step has had a reading already.
+    """
+
+    step: int
+    is_logged: bool = True
+    is_repeat: bool = False
+
+
+class Measurement(NamedTuple):
+    """A reading's stats, histories aside.
+
+    Attributes:
+        blame: A summary per layer. It is finished only if the rule fires.
+        rank: The rank with the worst data of its own, or -1.
+        overflowed: Whether these are the routine infinities of a GradScaler, which skips that step by itself.
+    """
+
+    columns: Columns
+    blame: Pending | None = None
+    rank: Tensor | None = None
+    overflowed: Tensor | None = None
+
+
+class Monitor:
+    """A job whose stats are numbers.
+
+    A reading takes two steps. `measure` pools it and computes its stats, on `device`. `conclude` moves the histories
+    and the rule on and makes the reports, on the host.
+
+    Attributes:
+        period: What one report covers: a `step`, an `epoch` or the `run`.
+        is_early: It measures before the copy to the host, not after it.
+        last_read: The `n` of the last reading. LBFGS and accumulation call a hook several times for one `n`.
+        pooled: The results of the open period.
+        verdict: The rule's latest.
+    """
+
+    def __init__(self, job: Job, period: str, is_early: bool, device: torch.device) -> None:
+        spec = job.spec
+        self.job = job
+        self.period = period
+        self.is_early = is_early
+        self.device = device if is_early else CPU
+        self.schedule = Schedule.of(spec)
+        self.changes_step = spec.changes_step
+        self.minds_overflow = spec.rule is not None and spec.source_info.is_gradient and period == "step"
+        in_evaluation = job.hook.in_evaluation_batch
+        # Pooled summaries can wait for the end of the period to meet the other ranks'; a mean of readings cannot.
+        self.pools_locally = period != "step" and (spec.reduce == "pool" or in_evaluation)
+        self._pools = period != "step" and (spec.reduce == "pool" or (in_evaluation and bool(job.exchanged)))
+        # A module may step one optimizer several times in a batch, and a guard of its parameters sees each.
+        guards_each_step = self.changes_step and job.hook.per_optimizer and not job.hook.opens_window
+        self._reads_once = job.hook.in_training_batch and not (
+            guards_each_step and spec.source_info.layers == "parameter"
+        )
+
+        self.last_read: int | None = None
+        self.is_open = False
+        self.pooled: Results = {}
+        self.verdict: Verdict | None = None
+        self._sums: dict[Any, tuple[np.ndarray, np.ndarray]] = {}  # of the readings, and their number: `reduce: mean`
+        self._histories: dict[str, History] = {}
+        self._formulas = [self._compile(stat) for stat in spec.plain_stats.values()] if spec.kind == "numbers" else []
+        self._has_findings = any(isinstance(stat.stat, Finding) for stat in spec.stats)
+        self._rule = self._make_rule() if spec.rule else None
+
+    def _make_rule(self) -> Rule:
+        spec, stat = self.job.spec.rule, self.job.spec.tested
+        assert spec is not None
+        if stat is None:  # a digest of channels
+            return Rule(spec, self.job.groups, None, None, 1)
+        history = self._history(stat.plain.key) if stat.history else None
+        return Rule(spec, self.job.groups, history, stat.history, size_degree(stat.stat.name))
+
+    def _history(self, key: str) -> History:
+        if key not in self._histories:
+            self._histories[key] = History(len(self.job.groups), self.job.spec.window)
+        return self._histories[key]
+
+    def is_due(self, n: int) -> bool:
+        return self.schedule.next_due(n) == n and not (self._reads_once and self.last_read == n)
+
+    def tick(self, clock: Clock) -> Tick:
+        """Notes that a reading is being taken now."""
+        hook = self.job.hook
+        n = clock.n(hook)
+        is_repeat = hook.in_training_batch and self.last_read == n
+        self.last_read, self.is_open = n, self.period != "step"
+        return Tick(clock.step(hook), not is_repeat and (hook.clock == "once" or self.schedule.is_logged(n)), is_repeat)
+
+    def measure(self, pending: dict[str, Pending], scale: Tensor | None) -> Measurement | None:
+        """`None` for a reading that has gone into the open period. `scale` is that of the run's GradScaler."""
+        results = {key: result.finish(self.device) for key, result in pending.items() if key != BLAME or self._pools}
+        if not self._pools:
+            overflowed = None if scale is None else self._has_overflowed(results, scale)
+            return Measurement(self._columns(results), pending.get(BLAME), results.get(RANK), overflowed)
+        if self.pooled:
+            merges = {key: REDUCERS[read.probe.kind].merge for key, read in self.job.reads.items()}
+            results = {key: merge(self.pooled[key], results[key]) for key, merge in merges.items()}
+        self.pooled = results
+        return None
+
+    def measure_period(self) -> Measurement | None:
+        results, self.pooled = self.pooled, {}
+        if not results:
+            return None
+        blame = Pending.done(results[BLAME]) if BLAME in results else None
+        return Measurement(self._columns(results), blame, results.get(RANK))
+
+    def _has_overflowed(self, results: Results, scale: Tensor) -> Tensor | None:
+        if (summary := results.get(f"{self.job.spec.source}:summary")) is None:
+            return None
+        telling = next(value for field, value in summary.items() if reveals_nonfinite(field))
+        return (move(scale, self.device) > COLLAPSED) & (~(telling.abs() < math.inf) & (summary["count"] > 0)).any()
+
+    def _columns(self, results: Results) -> Columns:
+        columns: Columns = {}
+        results = dict(results)  # the formulas add to it what they share
+        for formula in self._formulas:
+            columns |= formula(results)
+        return columns
+
+    def _compile(self, expression: Expression) -> Callable[[Results], Columns]:
+        """The function that gives a stat's column or, for a user's function, one for each thing that it returned."""
+        stat, name = expression.stat, expression.key
+        if isinstance(stat, Finding):
+            return lambda results: {}
+        key = read_key(self.job.spec, expression.terms[0])
+        if isinstance(stat, Label):
+            return lambda results: {name: results[key][stat.name]}
+        if isinstance(stat, UserStat):
+            return lambda results: _returned(stat, results[key])
+        first, *divisor = map(self._compile_term, expression.terms)
+        if divisor:
+            return lambda results: {name: first(results).over(divisor[0](results))}
+        return lambda results: {name: first(results)}
+
+    def _compile_term(self, term: Term) -> Callable[[Results], Reading]:
+        stat, key, is_exact = term.stat, read_key(self.job.spec, term), self.job.spec.exact
+        if isinstance(stat, Stat):
+            return lambda results: Reading.of(stat, results[key])
+        if isinstance(stat, Fact):
+            return lambda results: _mean(results[key][stat.name])
+        assert isinstance(stat, DistributionStat)
+
+        def of_distribution(results: Results) -> Reading:
+            if (shared := f"{key}:distribution") not in results:
+                results[shared] = Sorted(results[key], self.device) if is_exact else Sketched(results[key])
+            distribution = results[shared]
+            return Reading(
+                stat.compute(distribution), (distribution.count > 0) & (is_exact or results[key]["count"] > 0)
+            )
+
+        return of_distribution
+
+    def predict(self, measurement: Measurement, tick: Tick) -> Verdict:
+        """The verdict that `conclude` will come to, on the device."""
+        stat = self.job.spec.tested
+        assert self._rule is not None
+        assert stat is not None
+        plain = measurement.columns[stat.plain.key]
+        assert isinstance(plain, Reading)
+        return self._rule.test(plain, tick.step, measurement.overflowed)
+
+    def conclude(self, measurement: Measurement | None, tick: Tick) -> list[Report]:
+        if measurement is None:
+            return []
+        plain = _as_arrays(measurement.columns)
+        if self.period == "step":
+            return self._report(plain, measurement, tick)
+        for key, column in plain.items():
+            value, known = self._numbers(column)
+            total, count = self._sums.get(key, (0.0, 0))
+            self._sums[key] = total + np.where(known, value, 0.0), count + known.astype(np.int64)
+        return []
+
+    def conclude_period(self, measurement: Measurement | None, step: int) -> list[Report]:
+        sums, self._sums = self._sums, {}
+        if sums:
+            means: Columns = {key: Reading(total / count, count > 0) for key, (total, count) in sums.items()}
+            return self._report(means, Measurement({}), Tick(step))
+        return self._report(_as_arrays(measurement.columns), measurement, Tick(step)) if measurement else []
+
+    def _report(self, plain: Columns, measurement: Measurement, tick: Tick) -> list[Report]:
+        job, rule = self.job, self._rule
+        columns, tensors = self._derive(plain)
+        firing = self._judge(rule, plain, columns, measurement, tick) if rule else None
+        for key, history in self._histories.items():
+            if not (rule and history is rule.own_history) and isinstance(reading := plain.get(key), Reading):
+                history.push(reading)
+
+        reports = []
+        if tick.is_logged:
+            cells = {key: _cells(column) for key, column in columns.items()}
+            cells = _with_findings(job, cells) if self._has_findings else cells
+            reports.append(Report(job, tick.step, job.groups, cells, tensors, firing))
+        elif firing:
+            reports.append(Report(job, tick.step, job.groups, {}, firing=firing))
+        if rule and (tick.is_logged or (firing and not tick.is_repeat)):
+            reports.append(Report(job, tick.step, (TOTAL,), {"fired": [rule.firings]}, is_count=True))
+        return reports
+
+    def _derive(self, plain: Columns) -> tuple[Columns, dict[str, dict[str, Tensor]]]:
+        """The columns that the monitor lists, and the tensors that go to its file."""
+        columns: Columns = {}
+        for stat in self.job.spec.measured:
+            keys = [stat.plain.key]
+            if isinstance(stat.stat, UserStat):  # which may return several named values
+                keys = [key for key in plain if f"{key}.".startswith(f"{stat.plain.key}.")]
+            for key in filter(plain.__contains__, keys):
+                if not stat.history:
+                    columns[key] = plain[key]
+                elif isinstance(reading := plain[key], Reading):
+                    columns[f"{key}_{stat.history}"] = self._history(key).derive(stat.history, reading)
+        return columns, {}
+
+    def _judge(
+        self, rule: Rule, plain: Columns, columns: Columns, measurement: Measurement, tick: Tick
+    ) -> Firing | None:
+        stat = self.job.spec.tested
+        if stat and isinstance(stat.stat, UserStat) and stat.plain.key not in plain:
+            name = stat.stat.function.name
+            if others := [key for key in plain if key.partition(".")[0] == name]:
+                raise ValueError(f"the rule tests {stat.plain.key}, but the function returned {', '.join(others)}")
+        tested = self._numbers(columns.get(rule.spec.stat))
+        base = self._numbers(plain.get(stat.plain.key)) if stat else tested
+        overflowed = None if measurement.overflowed is None else measurement.overflowed.numpy()
+        self.verdict = rule.test(base, tick.step, overflowed, tested)
+        outcome = None if overflowed else rule.update(base, tested, self.verdict)
+        return self._firing(rule, outcome, measurement) if outcome else None
+
+    def _firing(self, rule: Rule, outcome: Outcome, measurement: Measurement) -> Firing:
+        group, value = self.job.groups[outcome.group], outcome.value
+        threshold = rule.spec.above if rule.spec.above is not None and value > rule.spec.above else rule.spec.below
+        rank = -1 if measurement.rank is None else int(measurement.rank)
+        return Firing(
+            group=group,
+            layer=self._likeliest_layer(measurement.blame) if group == TOTAL and measurement.blame else None,
+            rank=rank if rank >= 0 else None,
+            value=value,
+            threshold=threshold if math.isfinite(value) else None,
+            firings=rule.firings,
+            skipped=outcome.skipped,
+            level_changed=outcome.level_changed,
+            exhausted=outcome.exhausted,
+        )
+
+    def _likeliest_layer(self, blame: Pending) -> str:
+        summary = blame.finish(CPU)
+        sizes = torch.stack([summary[field] for field in self.job.reads[BLAME].fields if field != "count"]).sum(0)
+        return self.job.suspects[sizes.nan_to_num(torch.inf).where(summary["count"] > 0, -1.0).numpy().argmax()].name
+
+    def _numbers(self, column: Reading | list[Any] | None) -> Reading:
+        """A user's function may return nothing, or text, which gives no number to test or to average."""
+        if isinstance(column, Reading):
+            return column
+        return Reading(np.zeros(len(self.job.groups)), np.zeros(len(self.job.groups), dtype=bool))
+
+    def state_dict(self, all_ranks: Results | None = None) -> dict[str, Any]:
+        """Empty for a job that remembers nothing.
+
+        Args:
+            all_ranks: For a job that is pooled across ranks, their open period. This rank's alone is not saved.
+        """
+        state: dict[str, Any] = {}
+        if self._histories:
+            state["histories"] = {key: history.state_dict() for key, history in self._histories.items()}
+        if self._rule is not None:
+            state["rule"] = {"stat": self._rule.spec.stat, **self._rule.state_dict()}
+        pooled = all_ranks if self.job.exchanged else self.pooled
+        if pooled or self._sums:
+            sums = {key: tuple(map(torch.from_numpy, pair)) for key, pair in self._sums.items()}
+            state["open"] = {"pooling": self._pooling(), "pooled": pooled or {}, "sums": sums}
+        return state
+
+    def load_state_dict(self, state: dict[str, Any], is_first_rank: bool) -> None:
+        """Takes over the parts of a saved state that still apply."""
+        wanted = [stat.plain.key for stat in self.job.spec.stats if stat.history]
+        for key, saved in state.get("histories", {}).items():
+            if key in wanted or key.partition(".")[0] in wanted:
+                self._history(key).load_state_dict(saved)
+        if self._rule is not None and state.get("rule", {}).get("stat") == self._rule.spec.stat:
+            self._rule.load_state_dict(state["rule"])
+        if (period := state.get("open")) and period["pooling"] == self._pooling():
+            self.is_open = True
+            self._sums = {key: (total.cpu().numpy(), n.cpu().numpy()) for key, (total, n) in period["sums"].items()}
+            if is_first_rank or not self.job.exchanged:
+                self.pooled = map_tensors(lambda tensor: tensor.to(self.device), period["pooled"])
+
+    def _pooling(self) -> list[object]:
+        return [self.period, self.job.spec.reduce, list(self.job.spec.plain_stats), list(self.job.reads)]
+
+
+def _mean(summary: dict[str, Tensor]) -> Reading:
+    return Reading(summary["mean"], summary["count"] > 0)
+
+
+def _returned(stat: UserStat, entries: dict[str | None, Any]) -> Columns:
+    columns: Columns = {}
+    for entry, column in entries.items():
+        if entry is not None and stat.entry in (None, entry):
+            name = f"{stat.function.name}.{entry}" if entry else stat.function.name
+            columns[name] = column if isinstance(column, list) else _mean(column)
+    return columns
+
+
+def _as_arrays(columns: Columns) -> Columns:
+    return {key: Reading(x[0].numpy(), x[1].numpy()) if isinstance(x, Reading) else x for key, x in columns.items()}
+
+
+def _cells(column: Reading | list[Any]) -> list[Cell]:
+    if not isinstance(column, Reading):
+        return column
+    cells = column.value.tolist()
+    if column.value.ndim > 1:
+        cells = list(map(Histogram.from_row, cells))
+    return [cell if is_known else None for cell, is_known in zip(cells, column.known.tolist(), strict=True)]
+
+
+def _with_findings(job: Job, columns: dict[str, list[Cell]]) -> dict[str, list[Cell]]:
+    """The monitor's own columns, without those that were only measured for its findings."""
+    shown: dict[str, list[Cell]] = {}
+    for stat in job.spec.stats:
+        if isinstance(finding := stat.stat, Finding):
+            rows = zip(*(columns[key] for key in finding.inputs), strict=True)
+            shown[stat.key] = [finding.explain(dict(zip(finding.inputs, row, strict=True))) for row in rows]
+        else:
+            shown[stat.key] = columns[stat.key]
+    return shown

@@ -1,0 +1,32 @@
+"""The stored formats' names and versions, and how their files are written and checked."""
+
+from pathlib import Path
+
+FILE_NAME = "record.jsonl"
+FORMAT = "monitorkit-record"
+VERSION = 1
+
+INCIDENTS = "incidents"
+INCIDENT_FORMAT = "monitorkit-incident"
+INCIDENT_VERSION = 1
+
+TENSOR_FILE_VERSION = 1
+CHECKPOINT_VERSION = 1
+
+
+def check_header(header: object, file: Path, format: str, newest: int) -> None:
+    """Raises `ValueError` unless the file is of this format, in a version that can be read."""
+    if not isinstance(header, dict) or header.get("format") != format or not isinstance(header.get("version"), int):
+        raise ValueError(f"{file} is not a {format.replace('-', ' ')}.")
+    if header["version"] > newest:
+        raise ValueError(
+            f"{file} has format version {header['version']}, and this monitorkit reads up to {newest}. Upgrade it."
+        )
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Writes a file that a reader finds whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_bytes(data)
+    partial.replace(path)

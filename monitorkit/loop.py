@@ -1,0 +1,82 @@
+"""What the engine needs to know about the training loop that calls it."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from monitorkit.devices import CPU
+
+
+class Loop:
+    """A training loop, whatever its framework. Each adapter under `loops/` overrides what its framework has.
+
+    By itself it is a model that nothing trains, which is enough to print a plan.
+
+    Attributes:
+        stage: What the loop was started for: `train`, `validate`, `test` or `predict`.
+        scaler: Its `GradScaler`.
+        is_manual: The model's code calls backward and the optimizers, as it likes.
+        owns_gradients: The name of a library, such as DeepSpeed, that keeps the gradients and the step to itself.
+    """
+
+    is_running = False
+    stage = "train"
+    device = CPU
+    rank, world_size = 0, 1
+    scaler: Any = None
+    is_manual = False
+    owns_gradients: str | None = None
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+
+    def optimizers(self) -> Sequence[Optimizer]:
+        return ()
+
+    def sharding(self) -> tuple[nn.Module, Any]:
+        """The model inside its parallel wrappers, and the device mesh if there is one."""
+        return self.model, None
+
+    def step(self) -> int:
+        """The number of accumulation windows that have ended, which is the x-axis of the charts."""
+        return 0
+
+    def epoch(self) -> int:
+        return 0
+
+    def steps_in_run(self) -> float:
+        return math.inf
+
+    def accumulation(self) -> int:
+        """What the loop divides the loss by before backward."""
+        return 1
+
+    def is_accumulating(self) -> bool:
+        """Whether more micro-batches follow the current one before the optimizer steps."""
+        return False
+
+    def is_interrupted(self) -> bool:
+        """Whether an exception is ending the run, so that the other ranks may never come."""
+        return False
+
+    def awaits_values(self, labels: Collection[str]) -> bool:
+        """Whether something will read the keys of one of these monitors as soon as the current batch has ended."""
+        return False
+
+    def stop(self) -> None:
+        """Asks training to end cleanly."""
+
+    def logged_metric(self, name: str) -> Any:
+        """The latest value that the model has logged under a name, reduced as it asked."""
+
+    def watching_metrics(self, listener: Callable[[str, Any], None]) -> AbstractContextManager[None]:
+        """Tells the listener the name and the value of each metric that the model logs."""
+        return nullcontext()
+
+    def watching_fetches(self, listener: Callable[[], None]) -> AbstractContextManager[None]:
+        """Calls the listener just before each training batch is fetched."""
+        return nullcontext()

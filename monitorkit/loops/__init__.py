@@ -1,0 +1,1 @@
+"""The adapters to training frameworks. Nothing else imports one."""

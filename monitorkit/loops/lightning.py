@@ -1,0 +1,162 @@
+"""The one Lightning callback."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor, nn
+
+from monitorkit.config.parse import parse_config
+from monitorkit.config.presets import compose_presets
+from monitorkit.engine import describe
+from monitorkit.engine.checkpoint import check_version
+from monitorkit.engine.preflight import checked_plan
+from monitorkit.engine.session import Launch, Session
+from monitorkit.hooks import HOOKS, STAGES, Hook
+from monitorkit.loop import Loop
+from monitorkit.loops.loggers import sinks_of
+from monitorkit.loops.trainer import TrainerLoop
+from monitorkit.messages import log
+from monitorkit.sinks.record import new_launch
+from monitorkit.sinks.tensors import ChannelStore
+from monitorkit.sources.base import Sources
+
+
+class MonitorOrchestrator(Callback):
+    """The callback that runs the configured monitors at Lightning's hooks.
+
+    Faults in the config are raised as one `ConfigError` when the model is known, before the first step.
+
+    Args:
+        monitors: Each monitor's fields by its name, as a `DictConfig` or as plain dicts.
+        dir: Where launches keep their records. By default `monitorkit/` in the Hydra job's output folder, or else
+            in `trainer.default_root_dir`.
+        backend: The kernels that summarise tensors.
+        every: How often observers look if they do not say.
+        max_keys: More chart keys than this are a config error.
+        on_error: Whether an observer's failure at run time is a warning (`warn`) or ends the run (`raise`).
+        dry_run: Print the plan and end before the first step.
+        save_batch: Put the step's batches and the state of the random generators in each incident.
+        sinks: Further places for the results: each a `Sink`, or the `module:Class` of one.
+    """
+
+    def __init__(
+        self,
+        monitors: Mapping[str, Any] | None = None,
+        *,
+        dir: str | os.PathLike[str] | None = None,
+        backend: str = "auto",
+        every: int = 10,
+        max_keys: int = 2000,
+        on_error: str = "warn",
+        dry_run: bool = False,
+        save_batch: bool = False,
+        sinks: Sequence[Any] = (),
+    ) -> None:
+        _warn_of_old_standalone_lightning()
+        if dir is None and HydraConfig.initialized():
+            dir = Path(HydraConfig.get().runtime.output_dir, "monitorkit")
+        options = {"backend": backend, "every": every, "max_keys": max_keys, "on_error": on_error, "dry_run": dry_run}
+        self._config = parse_config(monitors, {"dir": dir, "save_batch": save_batch, "sinks": sinks, **options})
+        self._launch: Launch | None = None
+        self._session: Session | None = None
+        self._fit: Session | None = None
+
+    @classmethod
+    def from_preset(
+        cls, preset: str | Sequence[str], overrides: str | Sequence[str] = (), **options: Any
+    ) -> "MonitorOrchestrator":
+        """An orchestrator for one or several presets, inside a Hydra app or not.
+
+        Args:
+            preset: For example `"health"`.
+            overrides: As on Hydra's command line, for example `["+monitors=[weight_stats]", "monitorkit.every=5"]`.
+            **options: The keyword arguments of the constructor.
+        """
+        presets, overrides = ([x] if isinstance(x, str) else x for x in (preset, overrides))
+        return cls(**compose_presets(presets, overrides) | options)
+
+    @property
+    def run_dir(self) -> Path | None:
+        """The folder of the latest launch, once it has written something."""
+        return self._launch.folder if self._launch and self._launch.folder.is_dir() else None
+
+    def describe(self, model: nn.Module) -> str:
+        """The dispatch table for a model, as text. Raises `ConfigError` as a run would."""
+        plan, outlooks = checked_plan(self._config, Sources(Loop(model)), STAGES)
+        return describe.full(plan, outlooks)
+
+    def channels(self, monitor: str, stage: str | None = None) -> dict[str, dict[str, Tensor]]:
+        """A per-channel monitor's latest vectors, as `{layer: {stat: tensor}}`.
+
+        Args:
+            stage: By default the one that the Trainer was last called for, if the monitor ran in it.
+        """
+        return (self._launch.channels if self._launch else ChannelStore()).get(monitor, stage)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # Testing after a fit adds to the fit's record; a new fit is a new launch.
+        if self._launch is None or stage == "fit":
+            self._launch = Launch(trainer.strategy.broadcast(new_launch(self._root(trainer))), self._config.monitors)
+        if self._session is not None:
+            self._session.close()
+        loop = TrainerLoop(trainer, pl_module)
+        self._session = Session(self._config, loop, self._launch, sinks_of(trainer))
+        self._session.cleanup.enter_context(loop.borrowing_trainer(self._config.options.dry_run))
+        if stage == "fit":
+            # A Trainer that fits again goes on from its last step, and so do the monitors.
+            if self._fit is not None and trainer.global_step > 0:
+                self._session.resumed = self._fit.state_dict() or None
+            self._fit = self._session
+        self._session.on(HOOKS["setup"], ())
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._fit.state_dict() if self._fit else {}
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._session is not None:
+            self._session.on(HOOKS["on_save_checkpoint"], ())
+        # Every rank is here, which is not certain in `state_dict`, so their open periods can be pooled.
+        if self._fit is not None and trainer.world_size > 1 and self.state_key in checkpoint.get("callbacks", ()):
+            checkpoint["callbacks"][self.state_key] = self._fit.state_dict(with_all_ranks=True)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        check_version(state_dict)
+        if self._fit is not None and self._fit is self._session:
+            self._fit.resumed = state_dict
+
+    def _root(self, trainer: Trainer) -> Path:
+        local_root = "." if "://" in trainer.default_root_dir else trainer.default_root_dir
+        return (self._config.options.dir or Path(local_root, "monitorkit")).absolute()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_session": None, "_fit": None}
+
+
+def _warn_of_old_standalone_lightning() -> None:
+    """Its Trainer fails before any hook could explain."""
+    version = getattr(sys.modules.get("pytorch_lightning"), "__version__", None)
+    if version is not None and tuple(map(int, version.split(".")[:2])) < (2, 6):
+        log.warning(
+            'A Trainer from pytorch_lightning %s refuses this callback with "Expected a parent". '
+            "Upgrade that package to 2.6, or import the Trainer and your module's base class from `lightning`.",
+            version,
+        )
+
+
+def _forwarding(hook: Hook) -> Callable[..., None]:
+    def forward(self: MonitorOrchestrator, trainer: Trainer, pl_module: LightningModule, *args: Any, **_: Any) -> None:
+        if self._session is not None and not (hook.stage == "validate" and trainer.sanity_checking):
+            self._session.on(hook, args)
+
+    forward.__name__ = hook.name
+    return forward
+
+
+for _hook in HOOKS.values():
+    if _hook.name not in vars(MonitorOrchestrator):
+        setattr(MonitorOrchestrator, _hook.name, _forwarding(_hook))

@@ -1,0 +1,183 @@
+"""Lightning's Trainer as a loop. Every private Lightning name is here; `tests/test_compat.py` fails when one moves."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import nn
+from torch.optim import Optimizer
+
+from monitorkit.hooks import STAGES
+from monitorkit.loop import Loop
+from monitorkit.sinks.base import Histogram, Sink
+from monitorkit.sinks.wandb import WandbSink
+
+_BATCH_LIMITS = ("limit_train_batches", "limit_val_batches", "limit_test_batches", "limit_predict_batches")
+# Lightning returns a spawned rank's metrics through a pipe that it reads only once the rank has exited. Too many
+# would fill the pipe, and the rank would never exit.
+_MOST_RETURNED = 100
+
+
+def is_a(value: object, class_name: str) -> bool:
+    """By name, since the separate `pytorch_lightning` package has its own copy of each class."""
+    return any(cls.__name__ == class_name for cls in type(value).__mro__)
+
+
+class TrainerLoop(Loop):
+    """One call of a Trainer's `fit`, `validate`, `test` or `predict`."""
+
+    is_running = True
+
+    def __init__(self, trainer: Trainer, module: LightningModule) -> None:
+        super().__init__(module)
+        self._trainer = trainer
+        self._module = module
+        self.stage = "train" if trainer.state.fn == "fit" else next(x for x in STAGES if trainer.state.fn == x)
+        self.device = trainer.strategy.root_device
+        self.rank, self.world_size = trainer.global_rank, trainer.world_size
+        self.scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self.owns_gradients = "DeepSpeed" if is_a(trainer.strategy, "DeepSpeedStrategy") else None
+        self._minimums: tuple[int | None, int | None] | None = None
+        self._ranking: list[Any] = [x for x in trainer.checkpoint_callbacks if is_a(x, "ModelCheckpoint")]
+
+    @property
+    def is_manual(self) -> bool:  # type: ignore[override]
+        return not self._module.automatic_optimization
+
+    def optimizers(self) -> Sequence[Optimizer]:
+        return self._trainer.optimizers if self.stage == "train" else ()
+
+    def sharding(self) -> tuple[nn.Module, Any]:
+        return self._trainer.strategy.model or self.model, getattr(self._trainer.strategy, "_device_mesh", None)
+
+    def step(self) -> int:
+        """The x-axis of `self.log`. Unlike `global_step`, it rises once per batch with several optimizers."""
+        return self._trainer.fit_loop.epoch_loop._batches_that_stepped
+
+    def epoch(self) -> int:
+        return self._trainer.current_epoch
+
+    def steps_in_run(self) -> float:
+        """`trainer.estimated_stepping_batches` would do, but it may load the data anew and draw random numbers."""
+        trainer = self._trainer
+        epochs = math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs
+        batches = trainer.num_training_batches
+        per_epoch = math.ceil(batches / trainer.accumulate_grad_batches) if math.isfinite(batches) else math.inf
+        return min(math.inf if trainer.max_steps == -1 else trainer.max_steps, (epochs or 0) * per_epoch)
+
+    def accumulation(self) -> int:
+        return self._trainer.accumulate_grad_batches
+
+    def is_accumulating(self) -> bool:
+        return self._trainer.accumulate_grad_batches > 1 and self._trainer.fit_loop._should_accumulate()
+
+    def is_interrupted(self) -> bool:
+        return self._trainer.interrupted
+
+    def awaits_values(self, labels: Collection[str]) -> bool:
+        """A `ModelCheckpoint` that saves by steps or by time ranks this batch by what `callback_metrics` holds."""
+        for callback in self._ranking:
+            if callback.monitor and callback.monitor.partition("/")[0] in labels:
+                every = callback._every_n_train_steps
+                if callback._train_time_interval or (every and self._trainer.global_step % every == 0):
+                    return True
+        return False
+
+    def stop(self) -> None:
+        loop = self._trainer.fit_loop
+        self._minimums = self._minimums or (loop.min_epochs, loop.epoch_loop.min_steps)
+        # Lightning would otherwise train on until these are reached.
+        loop.min_epochs = loop.epoch_loop.min_steps = None
+        self._trainer.should_stop = True
+
+    @contextmanager
+    def borrowing_trainer(self, is_dry_run: bool) -> Iterator[None]:
+        """Puts back the settings that `stop` changes, or that a dry run does in order to take no batch."""
+        trainer = self._trainer
+        limits = {limit: getattr(trainer, limit) for limit in _BATCH_LIMITS if is_dry_run}
+        vars(trainer).update(dict.fromkeys(limits, 0))
+        try:
+            yield
+        finally:
+            vars(trainer).update(limits)
+            if self._minimums is not None:
+                trainer.fit_loop.min_epochs, trainer.fit_loop.epoch_loop.min_steps = self._minimums
+
+    def logged_metric(self, name: str) -> Any:
+        return self._trainer.callback_metrics.get(name)
+
+    @contextmanager
+    def watching_metrics(self, listener: Callable[[str, Any], None]) -> Iterator[None]:
+        """The module is left alone, so it still pickles."""
+
+        def watched(log: Callable[..., None]) -> Callable[..., None]:
+            def call(hook: str, name: str, value: Any, **options: Any) -> None:
+                log(hook, name, value, **options)
+                listener(name, getattr(value, "_forward_cache", value))  # a TorchMetrics object's value for this batch
+
+            return torch.compiler.disable(call)
+
+        trainer, training = self._trainer, self._trainer.fit_loop.epoch_loop
+        collections = [x._results for x in (training, training.val_loop, trainer.validate_loop, trainer.test_loop)]
+        previous = [vars(results).get("log") for results in collections]
+        for results in collections:
+            vars(results)["log"] = watched(results.log)
+        try:
+            yield
+        finally:
+            for results, log in zip(collections, previous, strict=True):
+                vars(results).pop("log", None)
+                if log is not None:
+                    vars(results)["log"] = log
+
+    @contextmanager
+    def watching_fetches(self, listener: Callable[[], None]) -> Iterator[None]:
+        loop = self._trainer.fit_loop.epoch_loop
+        announce = loop._on_before_fetch
+
+        def before_fetch() -> None:
+            listener()
+            announce()
+
+        vars(loop)["_on_before_fetch"] = before_fetch
+        try:
+            yield
+        finally:
+            vars(loop).pop("_on_before_fetch", None)
+
+
+def wandb_sink(logger: Any) -> WandbSink:
+    """The sink for a `WandbLogger`, which keeps to that logger's prefix and x-axis."""
+    prefix = f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}" if logger._prefix else ""
+    axis = "global_step" if logger._wandb_init.get("sync_tensorboard") else "trainer/global_step"
+    return WandbSink(lambda: logger.experiment, lambda row, step: logger.log_metrics(row, step=step), prefix, axis)
+
+
+class CallbackMetrics(Sink):
+    """The way for EarlyStopping, ModelCheckpoint and plateau schedulers to watch any key."""
+
+    name = "trainer.callback_metrics"
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._keys: dict[str, float] = {}
+
+    @property
+    def _metrics(self) -> dict[str, Any]:
+        """The dict behind `trainer.callback_metrics`. That property computes the module's metrics, and may wait."""
+        return self._trainer._logger_connector._callback_metrics
+
+    def log(self, step: int, values: Mapping[str, float | Histogram]) -> None:
+        numbers = {key: value for key, value in values.items() if isinstance(value, float)}
+        scalars = torch.tensor(list(numbers.values()), dtype=torch.float64, device="cpu").unbind()
+        self._metrics.update(zip(numbers, scalars, strict=True))
+        self._keys |= numbers
+
+    def close(self) -> None:
+        if is_a(self._trainer.strategy.launcher, "_MultiProcessingLauncher"):
+            totals_first = sorted(self._keys, key=lambda key: not key.endswith("/total"))
+            for key in totals_first[_MOST_RETURNED:]:
+                self._metrics.pop(key, None)

@@ -1,1 +1,0 @@
-"""Running a plan: due jobs -> tensors -> summaries -> stats -> reports."""

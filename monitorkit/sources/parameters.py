@@ -1,0 +1,87 @@
+"""The `param`, `buffer` and `grad` sources."""
+
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from monitorkit.plan.job import Probe
+from monitorkit.plan.layers import Layer, current
+from monitorkit.sources.base import Source, Tensors
+
+
+def held_by(*optimizers: Optimizer) -> set[int]:
+    """The ids of the optimizers' parameters. Fine-tuning changes the groups during a run, so this is never cached."""
+    held: set[int] = set()
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            held.update(map(id, group["params"]))
+    return held
+
+
+def gradients_of(parameters: Sequence[Tensor | None], among: set[int]) -> list[Tensor | None]:
+    """The gradient of each parameter whose id is `among` these. Megatron and its heirs keep it in `main_grad`."""
+    return [
+        None if p is None or id(p) not in among else p.grad if (main := vars(p).get("main_grad")) is None else main
+        for p in parameters
+    ]
+
+
+class Weights(Source):
+    """Parameters and buffers. At an optimizer's hooks it gives its own, and for the first those that none holds."""
+
+    def read_all(self, layers: Sequence[Layer], probe: Probe, hook: str) -> Iterator[Tensors]:
+        yield Tensors(self.expected(layers, probe))
+
+    def expected(self, layers: Sequence[Layer], probe: Probe) -> Sequence[Tensor | None]:
+        tensors = current(layers)
+        if probe.optimizer is None or probe.source == "buffer" or len(self.optimizers) < 2:
+            return tensors
+        own = held_by(self.optimizers[probe.optimizer])
+        if probe.optimizer == 0:
+            own |= {id(tensor) for tensor in tensors} - held_by(*self.optimizers)
+        return [tensor if id(tensor) in own else None for tensor in tensors]
+
+    def why_empty(self, hook: str) -> str:
+        return "the selected tensors are empty, not yet initialised, or left out by `trainable`"
+
+
+class Gradients(Source):
+    """Gradients as they would be without loss scaling, whatever state a scaler has left them in."""
+
+    def read_all(self, layers: Sequence[Layer], probe: Probe, hook: str) -> Iterator[Tensors]:
+        parameters, loss_scale = current(layers), self.context.loss_scale
+        for index, ids in self._owners(parameters, probe).items():
+            if probe.optimizer is None and index is not None and loss_scale.is_stale(index):
+                continue
+            gradients = gradients_of(parameters, ids)
+            if probe.kind == "labels":
+                gradients = list(map(self._or_stand_in, layers, gradients))
+            if any(gradient is not None for gradient in gradients):
+                yield Tensors(gradients, loss_scale.factor(index, hook) if loss_scale.is_on else None)
+
+    def _or_stand_in(self, layer: Layer, gradient: Tensor | None) -> Tensor | None:
+        """The parameter has the form of a gradient of which FSDP has given this rank no element."""
+        is_elsewhere = gradient is None and self.context.topology.has_gradient(layer)
+        return layer.pinned if is_elsewhere and layer.pinned is not None and layer.pinned.requires_grad else gradient
+
+    def expected(self, layers: Sequence[Layer], probe: Probe) -> Sequence[Tensor | None]:
+        parameters = current(layers)
+        read = set().union(*self._owners(parameters, probe).values())
+        return [p if p is not None and p.requires_grad and id(p) in read else None for p in parameters]
+
+    def _owners(self, parameters: Sequence[Tensor | None], probe: Probe) -> dict[int | None, set[int]]:
+        """The ids of the parameters to read, by optimizer; each is listed once."""
+        if probe.optimizer is not None and self.optimizers:
+            return {probe.optimizer: held_by(self.optimizers[probe.optimizer])}
+        owners: dict[int | None, set[int]] = {}
+        left = {id(parameter) for parameter in parameters}
+        for index in sorted(range(len(self.optimizers)), key=self.context.loss_scale.is_stale):
+            owners[index] = left & held_by(self.optimizers[index])
+            left -= owners[index]
+        return owners | {None: left}
+
+    def why_empty(self, hook: str) -> str:
+        if hook in ("on_after_backward", "on_before_optimizer_step"):
+            return "the selected parameters are frozen, unused or in no optimizer, or the step returned no loss"
+        return "there are no gradients before the first backward, after `zero_grad` or after validation"
