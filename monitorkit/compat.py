@@ -17,12 +17,9 @@ def foreach(op: str, tensors: Sequence[Tensor], *args: Any, **options: Any) -> A
     return getattr(torch, f"_foreach_{op}")(tensors, *args, **options)
 
 
-def registered(layers: Sequence[Any]) -> list[Tensor | None]:
-    """What each `owner` holds as its `attribute`. `getattr` would compute a pruned or parametrised weight."""
-    return [
-        x.owner._buffers.get(x.attribute) if (tensor := x.owner._parameters.get(x.attribute)) is None else tensor
-        for x in layers
-    ]
+def table_of(module: nn.Module, name: str) -> dict[str, Any]:
+    """The dict that holds a parameter or a buffer. `getattr` is slower, and would compute a parametrised weight."""
+    return module._buffers if name in module._buffers else module._parameters
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:

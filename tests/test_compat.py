@@ -129,10 +129,12 @@ def test_watching_fetches():
     assert fetches == [0, 1, 2]
 
 
-def test_registered():
+def test_table_of():
     norm = torch.nn.BatchNorm1d(1)
-    weight, variance, eps = compat.registered([Layer("", norm, name) for name in ("weight", "running_var", "eps")])
-    assert (weight is norm.weight, variance is norm.running_var, eps) == (True, True, None)
+    tables = [compat.table_of(norm, name) for name in ("weight", "running_var")]
+    norm.double()
+    assert tables[0]["weight"] is norm.weight
+    assert tables[1]["running_var"] is norm.running_var
 
 
 def test_an_in_place_op_on_a_view_raises_the_version():

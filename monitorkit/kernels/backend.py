@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 from weakref import ref
 
 import torch
@@ -24,7 +25,8 @@ _PACKED_ON_HOST = 1 << 12
 _PACKED_FOR_NORMS = 1 << 14
 _PACKED_FOR_EXTREMES = 1 << 17
 
-_MOST_LAYOUTS = 256
+_MOST_LAYOUTS = 64
+_FORM = attrgetter("shape", "dtype")
 
 
 class _Read(NamedTuple):
@@ -43,24 +45,11 @@ class Backend:
     """
 
     def __init__(self) -> None:
-        self._layouts: dict[object, list[tuple[Kernel, Sequence[int]]]] = {}
         self._scratch = Scratch()
         self._read: dict[int, _Read] = {}
 
-    def summarize(self, tensors: Sequence[Tensor | None], fields: Fields) -> list[Rows]:
-        """Rows whose owners are the indices of the tensors. `None` and empty tensors have none."""
-        strided = torch.strided
-        forms = [x if x is None else (x.shape, x.dtype, x.device, x.layout is strided and x.stride()) for x in tensors]
-        if (layout := self._layouts.get(key := (fields, *forms))) is None:
-            if len(self._layouts) >= _MOST_LAYOUTS:
-                del self._layouts[next(iter(self._layouts))]
-            layout = self._layouts[key] = list(self._compile(tensors, fields))
-        found: list[Rows] = []
-        for kernel, owners in layout:
-            found += kernel([tensors[owner] for owner in owners])  # type: ignore[misc]
-        return found
-
-    def _compile(self, tensors: Sequence[Tensor | None], fields: Fields) -> Iterator[tuple[Kernel, Sequence[int]]]:
+    def compile(self, tensors: Sequence[Tensor | None], fields: Fields) -> Iterator[tuple[Kernel, Sequence[int]]]:
+        """The kernels for tensors like these, each with the indices of those that it takes."""
         present = {owner: tensor for owner, tensor in enumerate(tensors) if tensor is not None and tensor.numel()}
         total = sum(map(Tensor.numel, present.values()))
         routes: dict[tuple[str, torch.device, torch.dtype, bool], dict[int, Tensor]] = {}
@@ -180,6 +169,32 @@ class Backend:
 
     def add_to_sketch(self, sketch: Tensor, tensors: Sequence[Tensor]) -> None:
         add_to_sketch(sketch, tensors)
+
+
+class Summarizer:
+    """A backend's kernels for one list of tensors that comes again and again, compiled anew only if it changes."""
+
+    def __init__(self, backend: Backend, fields: Fields) -> None:
+        self._backend = backend
+        self._fields = fields
+        self._layouts: list[tuple[list[Any], list[tuple[Kernel, Sequence[int]]]]] = []
+
+    def __call__(self, tensors: Sequence[Any]) -> list[Rows]:
+        """Rows whose owners are the indices of the tensors. `None` and empty tensors have none."""
+        # Every kernel stays right if a tensor's strides, layout or device change, or else raises.
+        forms = [None if tensor is None else _FORM(tensor) for tensor in tensors]
+        layout = next((layout for known, layout in self._layouts if known == forms), None)
+        if layout is None:
+            layout = list(self._backend.compile(tensors, self._fields))
+            self._layouts = [(forms, layout), *self._layouts[: _MOST_LAYOUTS - 1]]
+        found: list[Rows] = []
+        try:
+            for kernel, owners in layout:
+                found += kernel(list(map(tensors.__getitem__, owners)))
+        except Exception:
+            self._layouts = []
+            raise
+        return found
 
 
 def _by_blocks(tensor: Tensor, owner: int, fields: Collection[str], size: int) -> list[Rows]:

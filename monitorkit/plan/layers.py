@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -14,6 +15,7 @@ from monitorkit.plan.roles import FINDERS, channels_first_ranks, is_leaf, type_n
 
 ROOT = "root"
 
+_ORDINARY = frozenset({nn.Parameter, Tensor})
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _WRAPPERS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 
@@ -53,14 +55,25 @@ class Layer:
         return alias.removesuffix(self.attribute).removesuffix(".")
 
 
+class Layers(list[Layer]):
+    """A list of layers that is not changed any more, and can therefore look their tensors up quickly."""
+
+    def __init__(self, layers: Iterable[Layer] = ()) -> None:
+        super().__init__(layers)
+        self._names = [layer.attribute for layer in self]
+        self._tables = [compat.table_of(x.owner, x.attribute) if x.pinned is None else {x.attribute: x.pinned} for x in self]
+
+    def tensors(self) -> list[Tensor | None]:
+        tensors: list[Any] = list(map(dict.get, self._tables, self._names))
+        if _ORDINARY.issuperset(map(type, tensors)):
+            return tensors
+        found = (layer.original if tensor is None else tensor for layer, tensor in zip(self, tensors, strict=True))
+        return [None if tensor is None or is_lazy(tensor) else tensor for tensor in found]
+
+
 def current(layers: Sequence[Layer]) -> list[Tensor | None]:
     """The tensor that each layer holds now; a lazy module has none before its first call."""
-    held = zip(layers, compat.registered(layers), strict=True)
-    tensors = [now if layer.pinned is None else layer.pinned for layer, now in held]
-    if {*map(type, tensors)} <= {nn.Parameter, Tensor}:
-        return tensors
-    found = (layer.original if tensor is None else tensor for layer, tensor in zip(layers, tensors, strict=True))
-    return [None if tensor is None or is_lazy(tensor) else tensor for tensor in found]
+    return (layers if isinstance(layers, Layers) else Layers(layers)).tensors()
 
 
 class Inventory:

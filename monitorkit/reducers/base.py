@@ -13,7 +13,7 @@ from monitorkit.devices import move, plain_math, traits, upload, widened
 from monitorkit.distributed.topology import Topology, Unreadable
 from monitorkit.kernels.backend import Backend
 from monitorkit.plan.job import Read
-from monitorkit.plan.layers import Layer, current
+from monitorkit.plan.layers import Layer, Layers
 from monitorkit.sources.base import Source, Tensors
 
 _TRANSFORMS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -75,13 +75,13 @@ class Reducer(ABC):
             for index, group in enumerate(groups):
                 for layer in group:
                     self.memberships.setdefault(layer, []).append((read, index))
-        self.layers = list(self.memberships)
+        self.layers = Layers(self.memberships)
         self.window: int | None = None
         self.micro_batch = 0
 
         self._is_shared = workspace.topology.has_shards or self.probe.across_ranks
         self._failed: set[Layer] = set()
-        self._filtered = list(dict.fromkeys(x for read in reads if read.trainable is not None for x in read.layers))
+        self._filtered = Layers(dict.fromkeys(x for read in reads if read.trainable is not None for x in read.layers))
         self._trainable = self._trainable_now()
         self.reset()
 
@@ -103,7 +103,7 @@ class Reducer(ABC):
         """Two finished results of one read, as one."""
 
     def _trainable_now(self) -> list[bool | None]:
-        return [None if tensor is None else tensor.requires_grad for tensor in current(self._filtered)]
+        return [None if tensor is None else tensor.requires_grad for tensor in self._filtered.tensors()]
 
     @property
     def is_stale(self) -> bool:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from monitorkit.devices import move, traits, upload
-from monitorkit.kernels.backend import Fields
+from monitorkit.kernels.backend import Fields, Summarizer
 from monitorkit.kernels.rows import Rows, join
 from monitorkit.plan.job import Read
-from monitorkit.plan.layers import Layer
+from monitorkit.plan.layers import Layer, Layers
 from monitorkit.reducers.base import Pending, Reducer, Workspace, blanked, invalid_counts
 from monitorkit.sources.base import Source, Tensors
 from monitorkit.stats.distribution import BUCKETS
@@ -47,11 +47,11 @@ class Summaries(Reducer):
             if readers not in unions:
                 unions[readers] = tuple(sorted({field for read in readers for field in read.fields} - {"sketch"}))
             by_fields.setdefault(unions[readers], []).append(layer)
-        self.layers = []
-        self._spans: list[tuple[range, Fields]] = []
+        self.layers = Layers(itertools.chain.from_iterable(by_fields.values()))
+        self._spans: list[tuple[range, Summarizer]] = []
         for fields, layers in by_fields.items():
-            self._spans.append((range(len(self.layers), len(self.layers) + len(layers)), fields))
-            self.layers += layers
+            start = self._spans[-1][0].stop if self._spans else 0
+            self._spans.append((range(start, start + len(layers)), Summarizer(workspace.backend, fields)))
         self._fields = {layer: fields for fields, layers in by_fields.items() for layer in layers}
         self._index = {layer: index for index, layer in enumerate(self.layers)}
 
@@ -77,9 +77,8 @@ class Summaries(Reducer):
         if not self._takes_raw or (part.factor is not None and not self._can_rescale):
             super().add_all(part)
             return
-        backend = self.workspace.backend
         try:
-            found = [backend.summarize(part.tensors[span.start : span.stop], fields) for span, fields in self._spans]
+            found = [summarize(part.tensors[span.start : span.stop]) for span, summarize in self._spans]
         except Exception:
             found = None
         if found is None:

@@ -11,6 +11,7 @@ from monitorkit import formats
 from monitorkit.config.spec import MonitorSpec
 from monitorkit.sinks.base import Histogram, Report, Sink
 
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _Layout = tuple[str, tuple[str, ...], tuple[str, ...]]
 
 
@@ -26,6 +27,7 @@ class RecordSink(Sink):
 
     def __init__(self, folder: Path, specs: Sequence[MonitorSpec]) -> None:
         self.folder = folder
+        self._file = str(folder / formats.FILE_NAME)
         monitors = {spec.name: spec.resolved() for spec in specs}
         header = {"format": formats.FORMAT, "version": formats.VERSION, "monitors": monitors}
         self._owed: list[dict[str, Any]] = [header]  # lines that a reader cannot do without
@@ -63,8 +65,8 @@ class RecordSink(Sink):
         if self._owed:
             self.folder.mkdir(parents=True, exist_ok=True)
             lines = [*self._owed, *lines]
-        text = "\n" * self._torn + "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
+        text = "\n" * self._torn + "".join(_encode(line) + "\n" for line in lines)
         self._torn = True
-        with (self.folder / formats.FILE_NAME).open("a", encoding="utf-8") as file:
-            file.write(text)
+        with open(self._file, "ab") as file:
+            file.write(text.encode())
         self._torn, self._owed = False, []

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from typing import Any
+
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -21,10 +23,8 @@ def held_by(*optimizers: Optimizer) -> set[int]:
 
 def gradients_of(parameters: Sequence[Tensor | None], among: set[int]) -> list[Tensor | None]:
     """The gradient of each parameter whose id is `among` these. Megatron and its heirs keep it in `main_grad`."""
-    return [
-        None if p is None or id(p) not in among else p.grad if (main := vars(p).get("main_grad")) is None else main
-        for p in parameters
-    ]
+    held: list[Any] = [p if id(p) in among else None for p in parameters]
+    return [p if p is None else p.grad if (main := getattr(p, "main_grad", None)) is None else main for p in held]
 
 
 class Weights(Source):

@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from benchmarks import device as benchmark
 from monitorkit import MonitorOrchestrator
-from monitorkit.kernels.backend import Backend
+from monitorkit.kernels.backend import Summarizer
 from tests.release import program
 from tests.support.faults import Scripted, script, shipped
 from tests.support.simulated import Meter, on_device, simulation
@@ -43,8 +43,8 @@ def test_no_shipped_observer_waits():
 
 @pytest.mark.parametrize("read", [lambda x: x.cpu().tolist(), torch.Tensor.item, bool, torch.nonzero])
 def test_a_read_in_the_hot_path_is_noticed(monkeypatch, read):
-    summarize = Backend.summarize
-    monkeypatch.setattr(Backend, "summarize", lambda self, x, fields: [read(x[-1].sum()), summarize(self, x, fields)][1])
+    summarize = Summarizer.__call__
+    monkeypatch.setattr(Summarizer, "__call__", lambda self, x: [read(x[-1].sum()), summarize(self, x)][1])
     assert added("host_reads", all_of("grad_norm"), transformer) == [1, 1, 1]
 
 

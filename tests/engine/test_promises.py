@@ -7,7 +7,7 @@ from torch import nn
 
 from monitorkit import MonitorOrchestrator
 from monitorkit.hooks import HOOKS
-from monitorkit.kernels.backend import Backend
+from monitorkit.kernels.backend import Summarizer
 from monitorkit.stats.catalog import STATS
 from tests.support.ops import OpLog
 from tests.support.simulated import on_device
@@ -57,8 +57,8 @@ def test_an_idle_step_runs_no_tensor_op():
 
 def test_a_tensor_is_summarised_once_however_many_monitors_watch_it(monkeypatch):
     seen = []
-    summarize = Backend.summarize
-    monkeypatch.setattr(Backend, "summarize", lambda self, x, fields: seen.extend(x) or summarize(self, x, fields))
+    summarize = Summarizer.__call__
+    monkeypatch.setattr(Summarizer, "__call__", lambda self, x: seen.extend(x) or summarize(self, x))
     monitors = {stat: {"source": "grad", "stats": stat} for stat in ("l2", "mean", "max")}
     fit(monitors | {"some": {"source": "grad", "stats": "kurtosis", "layers": "fc"}}, data=batches(1))
     assert len(seen) == len({id(tensor) for tensor in seen}) == 12

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from monitorkit.kernels.backend import Backend
+from monitorkit.kernels.backend import Backend, Summarizer
+from monitorkit.kernels.rows import by_owner
 from monitorkit.stats.catalog import STATS
 from tests.support.kernels import summarize
 from tests.support.ops import OpLog
@@ -14,10 +15,10 @@ EVERY_FIELD = sorted({"count", *(field for stat in STATS.values() for field in s
 
 def launches(layers, fields):
     tensors = [torch.empty(30, 7, device=META) for _ in range(layers)]
-    backend = Backend()
-    summarize(tensors, fields, META, backend)
+    summarizer = Summarizer(Backend(), tuple(fields))
+    summarizer(tensors)
     with OpLog() as log:
-        summary = summarize(tensors, fields, META, backend)
+        summary = by_owner(summarizer(tensors), fields, META)
     assert {value.shape for value in summary.values()} == {(layers,)}
     return len(log.launches)
 
@@ -32,7 +33,7 @@ def test_launches_do_not_grow_with_the_bytes(fields):
     def count(width):
         tensors = [torch.empty(shape, device=META) for shape in [(width,), (width, width), (4 * width, width)] * 24]
         with OpLog() as log:
-            Backend().summarize(tensors, fields)
+            Summarizer(Backend(), fields)(tensors)
         return len(log.launches)
 
     assert count(2048) == pytest.approx(count(1024), rel=0.05)
@@ -41,7 +42,7 @@ def test_launches_do_not_grow_with_the_bytes(fields):
 @pytest.mark.parametrize(("fields", "reader"), [(["pow2"], ["_foreach_norm"]), (["min", "max"], ["aminmax"] * 3)])
 def test_norms_and_extremes_copy_nothing(fields, reader):
     with OpLog() as log:
-        Backend().summarize([torch.empty(4096, 4096, device=META).T] * 3, ("count", *fields))
+        Summarizer(Backend(), ("count", *fields))([torch.empty(4096, 4096, device=META).T] * 3)
     names = [op.overloadpacket.__name__ for op in log.launches]
     assert [name for name in names if name in ("_foreach_norm", "aminmax", "cat", "clone")] == reader
 

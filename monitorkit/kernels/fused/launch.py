@@ -53,8 +53,19 @@ class Fused(Backend):
 
     def _kernel(self, route: str, members: dict[int, Tensor], fields: Fields, room: int) -> Kernel:
         if route == "triton":
-            return partial(_one_pass, owners=tuple(members), fields=fields)
+            return partial(self._one_pass, owners=tuple(members), fields=fields)
         return super()._kernel(route, members, fields, room)
+
+    def _one_pass(self, tensors: Sequence[Tensor], owners: tuple[int, ...], fields: Fields) -> list[Rows]:
+        """One launch reads all the tensors, and a small one leaves a row for each."""
+        if not all(self._takes(tensor) and tensor.device == tensors[0].device for tensor in tensors):
+            raise ValueError("a tensor can no longer be read by its address")
+        addresses, chunks, bounds = _tables(tensors)
+        partials, dtype = _partials(len(chunks), chunks.device), DTYPES[tensors[0].dtype]
+        with _on(chunks.device):
+            kernel = device_code.summarize_chunks[len(chunks),]
+            kernel(addresses, chunks, partials, DTYPE=dtype, FIELDS=field_mask(fields), **TILE)
+            return [Rows(_finished(partials, bounds, fields), owners, None)]
 
     def summarize_channels(self, tensor: Tensor, dim: int, fields: Fields, keep: Tensor | None = None) -> list[Rows]:
         if keep is not None or not _KNOWN.issuperset(fields) or not self._takes(tensor):
@@ -88,16 +99,6 @@ class Fused(Backend):
                 device_code.sketch_chunks[len(chunks),](
                     addresses, chunks, sketch, DTYPE=DTYPES[dtype], LANES=SKETCH_LANES
                 )
-
-
-def _one_pass(tensors: Sequence[Tensor], owners: tuple[int, ...], fields: Fields) -> list[Rows]:
-    """A kernel: one launch reads all the tensors, and a small one leaves a row for each."""
-    addresses, chunks, bounds = _tables(tensors)
-    partials, dtype = _partials(len(chunks), chunks.device), DTYPES[tensors[0].dtype]
-    with _on(chunks.device):
-        kernel = device_code.summarize_chunks[len(chunks),]
-        kernel(addresses, chunks, partials, DTYPE=dtype, FIELDS=field_mask(fields), **TILE)
-        return [Rows(_finished(partials, bounds, fields), owners, None)]
 
 
 def field_mask(fields: Collection[str]) -> int:
