@@ -11,8 +11,7 @@ from hydra.utils import instantiate
 from monitorkit.catalog import ACTIONS, DESTINATIONS, ROLES, SOURCES, find_source
 from monitorkit.config import values
 from monitorkit.config.checks import check_monitor
-from monitorkit.config.expression import Expression, parse_expression
-from monitorkit.config.functions import UserFunction, UserStat
+from monitorkit.config.expression import Expression, UserFunction, UserStat, parse_expression
 from monitorkit.config.rule import BEFORE_THE_STEP, mapping, parse_rule
 from monitorkit.config.spec import KEYED_LISTS, Config, MonitorSpec, Options
 from monitorkit.config.values import Parser, choice, integer, several

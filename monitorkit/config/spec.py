@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from monitorkit.catalog import SourceInfo, find_source
-from monitorkit.config.expression import Expression, parse_expression
-from monitorkit.config.functions import UserFunction
+from monitorkit.config.expression import Expression, UserFunction, parse_expression
 from monitorkit.config.rule import RuleSpec
 from monitorkit.errors import Fault
 from monitorkit.hooks import Hook

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from monitorkit.config.functions import UserStat
+from monitorkit.config.expression import UserStat
 from monitorkit.devices import upload
 from monitorkit.plan.job import BLAME, RANK, Job, Read, read_key
 from monitorkit.stats.distribution import BUCKETS

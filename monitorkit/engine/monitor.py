@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monitorkit.config.expression import Expression, Term
-from monitorkit.config.functions import UserStat
+from monitorkit.config.expression import Expression, Term, UserStat
 from monitorkit.devices import CPU, map_tensors, move
 from monitorkit.engine.clock import Clock, Schedule
 from monitorkit.engine.program import REDUCERS
-from monitorkit.plan.groups import TOTAL
 from monitorkit.plan.job import BLAME, RANK, Job, read_key
+from monitorkit.plan.layers import TOTAL
 from monitorkit.reducers.base import Pending
 from monitorkit.rules.rule import Outcome, Rule, Verdict
 from monitorkit.sinks.base import Cell, Firing, Histogram, Report

@@ -9,11 +9,10 @@ from rich.text import Text
 
 from monitorkit.config.spec import Config, MonitorSpec
 from monitorkit.distributed.planning import distribute
-from monitorkit.engine import describe
 from monitorkit.engine.clock import Clock
 from monitorkit.engine.delivery import Delivery
 from monitorkit.engine.engine import Engine
-from monitorkit.engine.preflight import checked_plan
+from monitorkit.engine.preflight import checked_plan, describe_plan, headline
 from monitorkit.errors import Fault
 from monitorkit.formats import CHECKPOINT_VERSION
 from monitorkit.hooks import HOOKS, Hook, hook_name
@@ -23,9 +22,8 @@ from monitorkit.plan.compile import compile_plan
 from monitorkit.plan.job import Plan
 from monitorkit.plan.layers import Inventory
 from monitorkit.sinks.base import Sink
-from monitorkit.sinks.console import ConsoleLog, show
+from monitorkit.sinks.console import ConsoleLog, ConsoleTables, show
 from monitorkit.sinks.record import RecordSink
-from monitorkit.sinks.tables import ConsoleTables
 from monitorkit.sinks.tensors import ChannelStore, TensorFiles
 from monitorkit.sources.base import Sources
 
@@ -117,10 +115,10 @@ class Session:
         plan, outlooks = checked_plan(self._config, sources, stages, is_strict)
         if self._config.options.dry_run:
             if self._loop.rank == 0:
-                show(Text(describe.full(plan, outlooks)))
+                show(Text(describe_plan(plan, outlooks)))
             plan = Plan()
         else:
-            log.info("%s", describe.brief(plan, outlooks))
+            log.info("%s", headline(plan, outlooks))
             for note in plan.notes:
                 self._messages.once(note)
             if is_strict:

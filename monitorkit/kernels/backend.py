@@ -112,7 +112,7 @@ class Backend:
             yield Pack([members[owner] for owner in owners], owners, fields, width, self._scratch), owners
 
     def _sparse(self, tensor: Tensor, owner: int, fields: Fields) -> list[Rows]:
-        values, zeros = stored_values(tensor)
+        values, zeros = stored_values(tensor) if tensor.layout != torch.strided else (tensor, 0)
         found = self._summarize_one(values, fields) if values.numel() else []
         if zeros:
             one = Rows(reduce_rows(torch.zeros(1, 1, device=CPU), fields), (0,), (1,)).summary(fields, CPU)

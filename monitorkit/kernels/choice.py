@@ -51,7 +51,10 @@ def self_check(backend: Backend, device: torch.device) -> None:
         sketch = torch.zeros(BUCKETS, dtype=torch.int64, device=device)
         candidate.add_to_sketch(sketch, [tensor for tensor in tensors if tensor is not broken])
         cube = wave[:630].view(6, 15, 7)
-        found = [Summarizer(candidate, fields)(tensors), *(candidate.summarize_channels(cube, x, fields) for x in (1, 2))]
+        found = [
+            Summarizer(candidate, fields)(tensors),
+            *(candidate.summarize_channels(cube, x, fields) for x in (1, 2)),
+        ]
         return [*(by_owner(rows, fields, device) for rows in found), {"sketch": sketch}]
 
     for ours, reference in zip(results(backend), results(Backend()), strict=True):

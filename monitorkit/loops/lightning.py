@@ -12,14 +12,12 @@ from torch import Tensor, nn
 
 from monitorkit.config.parse import parse_config
 from monitorkit.config.presets import compose_presets
-from monitorkit.engine import describe
 from monitorkit.engine.checkpoint import check_version
-from monitorkit.engine.preflight import checked_plan
+from monitorkit.engine.preflight import checked_plan, describe_plan
 from monitorkit.engine.session import Launch, Session
 from monitorkit.hooks import HOOKS, STAGES, Hook
 from monitorkit.loop import Loop
-from monitorkit.loops.loggers import sinks_of
-from monitorkit.loops.trainer import TrainerLoop
+from monitorkit.loops.trainer import TrainerLoop, sinks_of
 from monitorkit.messages import log
 from monitorkit.sinks.record import new_launch
 from monitorkit.sinks.tensors import ChannelStore
@@ -88,7 +86,7 @@ class MonitorOrchestrator(Callback):
     def describe(self, model: nn.Module) -> str:
         """The dispatch table for a model, as text. Raises `ConfigError` as a run would."""
         plan, outlooks = checked_plan(self._config, Sources(Loop(model)), STAGES)
-        return describe.full(plan, outlooks)
+        return describe_plan(plan, outlooks)
 
     def channels(self, monitor: str, stage: str | None = None) -> dict[str, dict[str, Tensor]]:
         """A per-channel monitor's latest vectors, as `{layer: {stat: tensor}}`.

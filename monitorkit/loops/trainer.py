@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.loggers import Logger
 from torch import nn
 from torch.optim import Optimizer
 
@@ -181,3 +183,35 @@ class CallbackMetrics(Sink):
             totals_first = sorted(self._keys, key=lambda key: not key.endswith("/total"))
             for key in totals_first[_MOST_RETURNED:]:
                 self._metrics.pop(key, None)
+
+
+def sinks_of(trainer: Trainer) -> list[Sink]:
+    loggers = trainer.loggers if trainer.is_global_zero else []
+    return [CallbackMetrics(trainer), *(wandb_sink(x) if is_a(x, "WandbLogger") else LoggerSink(x) for x in loggers)]
+
+
+class LoggerSink(Sink):
+    """Any logger. Only TensorBoard's gets histograms."""
+
+    def __init__(self, logger: Logger) -> None:
+        self._logger = logger
+        self._takes_histograms = is_a(logger, "TensorBoardLogger")
+
+    @property
+    def name(self) -> str:
+        return type(self._logger).__name__
+
+    def log(self, step: int, values: Mapping[str, float | Histogram]) -> None:
+        if numbers := {key: value for key, value in values.items() if isinstance(value, float)}:
+            self._logger.log_metrics(numbers, step=step)
+        for key, value in values.items() if self._takes_histograms else ():
+            if isinstance(value, Histogram):
+                _add_histogram(self._logger, key, value, step)
+
+
+def _add_histogram(logger: Any, key: str, histogram: Histogram, step: int) -> None:
+    low, high, counts = histogram
+    edges = histogram.edges
+    middles = [(a + b) / 2 for a, b in pairwise(edges)]
+    total, squares = (sum(n * x**power for n, x in zip(counts, middles, strict=True)) for power in (1, 2))
+    logger.experiment.add_histogram_raw(key, low, high, sum(counts), total, squares, edges[1:], counts, step)

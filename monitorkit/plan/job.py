@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from monitorkit.catalog import SourceInfo, find_source
-from monitorkit.config.expression import Term
-from monitorkit.config.functions import UserFunction, UserStat
+from monitorkit.config.expression import Term, UserFunction, UserStat
 from monitorkit.config.spec import MonitorSpec
 from monitorkit.hooks import Hook
 from monitorkit.plan.layers import Layer, current

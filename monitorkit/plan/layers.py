@@ -1,4 +1,4 @@
-"""The modules, parameters and buffers of a model under their clean names, and a monitor's choice among them."""
+"""The modules, parameters and buffers of a model under their clean names, and how a monitor selects and groups them."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,6 +18,9 @@ ROOT = "root"
 _ORDINARY = frozenset({nn.Parameter, Tensor})
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _WRAPPERS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+TOTAL = "total"
+
+_BLOCK = re.compile(r"(?:[^.]*\.)*?\d+(?=\.|$)")
 
 
 def clean_name(name: str) -> str:
@@ -61,7 +64,9 @@ class Layers(list[Layer]):
     def __init__(self, layers: Iterable[Layer] = ()) -> None:
         super().__init__(layers)
         self._names = [layer.attribute for layer in self]
-        self._tables = [compat.table_of(x.owner, x.attribute) if x.pinned is None else {x.attribute: x.pinned} for x in self]
+        self._tables = [
+            compat.table_of(x.owner, x.attribute) if x.pinned is None else {x.attribute: x.pinned} for x in self
+        ]
 
     def tensors(self) -> list[Tensor | None]:
         tensors: list[Any] = list(map(dict.get, self._tables, self._names))
@@ -150,3 +155,40 @@ def select(layers: Sequence[Layer], spec: MonitorSpec) -> Iterator[tuple[Layer, 
 def _matcher(patterns: Sequence[re.Pattern[str]], layers: Sequence[Layer]) -> Callable[[Layer, str], bool]:
     by_role = {layer for p in patterns if p.pattern in FINDERS for layer in FINDERS[p.pattern](layers)}
     return lambda layer, name: layer in by_role or any(pattern.search(name) for pattern in patterns)
+
+
+def group_name(grouping: str | re.Pattern[str], layer: Layer, alias: str) -> str | None:
+    """The group of a layer under one grouping, or `None` if a regex leaves it out."""
+    if isinstance(grouping, re.Pattern):
+        match = grouping.search(alias)
+        name = ".".join(capture for capture in match.groups() if capture) if match else ""
+        if not name:
+            return None
+    elif grouping == TOTAL:
+        return TOTAL
+    elif grouping == "tensor":
+        name = alias
+    elif grouping == "block" and (match := _BLOCK.match(alias)):
+        name = match[0]
+    else:
+        name = layer.module_name(alias)
+    # A layer that happens to be called `total` must not pass for the whole model.
+    return f"{ROOT}.{name}" if name == TOTAL else name or ROOT
+
+
+def group(
+    selected: Sequence[tuple[Layer, str]], groupings: Sequence[str | re.Pattern[str]]
+) -> tuple[dict[str, list[Layer]], list[str]]:
+    """Each group's layers, and the names to which two groupings give different layers.
+
+    Such a name, like `h.0` as a block and as a module with a parameter of its own, goes to the first grouping.
+    """
+    groups: dict[str, list[Layer]] = {}
+    clashes = []
+    for grouping in groupings:
+        found: dict[str, list[Layer]] = {}
+        for layer, alias in selected:
+            if (name := group_name(grouping, layer, alias)) is not None:
+                found.setdefault(name, []).append(layer)
+        clashes += [name for name, layers in found.items() if groups.setdefault(name, layers) != layers]
+    return groups, clashes

@@ -8,8 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, TextIO
 
-from monitorkit.report.load import Firing, Values, entries, find_record, lineage
-from monitorkit.report.progress import tracked_entries
+from monitorkit.report.load import Firing, Values, entries, find_record, lineage, tracked_entries
 
 
 def export(dir: Path, output: Path | None) -> None:

@@ -3,13 +3,12 @@
 import html
 import math
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from monitorkit.report.run import Run
-from monitorkit.report.series import Series
-from monitorkit.report.thinning import bin_starts, pool, thin
+from monitorkit.report.run import Run, Series
 
 Trace = dict[str, Any]
 Figure = dict[str, Any]
@@ -171,3 +170,32 @@ def _numbers(values: np.ndarray, digits: int = 6) -> list[float | None]:
 def _label(text: str) -> str:
     """Plotly reads tags in its labels, links among them, and shows their escapes as text."""
     return html.escape(text if len(text) <= _LABEL_LENGTH else f"…{text[-_LABEL_LENGTH:]}", quote=False)
+
+
+def bin_starts(length: int, bins: int) -> np.ndarray:
+    """The first index of each of at most `bins` runs of nearly equal length."""
+    bins = min(length, max(bins, 1))
+    return np.arange(bins) * length // max(bins, 1)
+
+
+def thin(values: np.ndarray, points: int) -> np.ndarray:
+    """About `points` indices: both ends, and each bin's lowest, highest and first non-finite value."""
+    if len(values) <= points:
+        return np.arange(len(values))
+    finite = np.isfinite(values)
+    lows, highs = np.where(finite, values, np.inf), np.where(finite, values, -np.inf)
+    kept = {0, len(values) - 1}
+    for start, end in pairwise([*bin_starts(len(values), points // 3), len(values)]):
+        kept |= {start + int(lows[start:end].argmin()), start + int(highs[start:end].argmax())}
+        if not finite[start:end].all():
+            kept.add(start + int(finite[start:end].argmin()))
+    return np.array(sorted(kept))
+
+
+def pool(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """For each bin of rows, the finite value farthest from its column's median, or NaN if it has none."""
+    finite = np.where(np.isfinite(values), values, np.nan)
+    lows, highs = np.fmin.reduceat(finite, starts), np.fmax.reduceat(finite, starts)
+    middles = lows / 2 + highs / 2
+    typical = np.nanmedian(np.where(np.isnan(middles).all(axis=0), 0, middles), axis=0)
+    return np.where(middles >= typical, highs, lows)

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from monitorkit.errors import plural
-from monitorkit.report.run import Firings, Run
-from monitorkit.report.series import Series
+from monitorkit.report.run import Firings, Run, Series
 
 _step = attrgetter("step")
 

@@ -6,9 +6,13 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice, pairwise, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from rich.console import Console
+from rich.progress import Progress
 
 from monitorkit.formats import FILE_NAME, FORMAT, VERSION, check_header
 
@@ -160,3 +164,12 @@ def _own_entries(record: Path, advance: Advance | None = None) -> Iterator[Value
 
 def _fits(columns: list[Any], layout: Layout) -> bool:
     return [len(column) for column in columns if isinstance(column, list)] == [len(layout.groups)] * len(layout.stats)
+
+
+def tracked_entries(chain: list[tuple[Path, float]]) -> Iterator[Values | Firing]:
+    """`entries`, with a bar on stderr if that is a terminal."""
+    console = Console(stderr=True)
+    bar = Progress(console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal)
+    with bar:
+        task = bar.add_task("Reading", total=sum(record.stat().st_size for record, _ in chain))
+        yield from entries(chain, partial(bar.advance, task))

@@ -10,8 +10,7 @@ import numpy as np
 
 from monitorkit.report import figures
 from monitorkit.report.figures import Curve, Figure, color
-from monitorkit.report.run import Key, Run
-from monitorkit.report.series import Series
+from monitorkit.report.run import Key, Run, Series
 
 T = TypeVar("T")
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from monitorkit.config.spec import MonitorSpec
 from monitorkit.messages import RateLimit, log
-from monitorkit.plan.groups import TOTAL
+from monitorkit.plan.layers import TOTAL
 from monitorkit.sinks.base import Firing, Histogram, Report, Sink, describe
-from monitorkit.sinks.tables import table_of, text_of
+from monitorkit.sinks.console import table_of, text_of
 
 _ALERT_GAP_SECS = 600
 

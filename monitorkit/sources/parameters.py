@@ -1,7 +1,6 @@
 """The `param`, `buffer` and `grad` sources."""
 
 from collections.abc import Iterator, Sequence
-
 from typing import Any
 
 from torch import Tensor
