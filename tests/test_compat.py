@@ -8,7 +8,6 @@ from torchmetrics import MeanMetric
 
 from monitorkit import compat
 from monitorkit.loops.trainer import CallbackMetrics, TrainerLoop, wandb_sink
-from monitorkit.plan.layers import Layer
 from tests.support.ops import OpLog
 from tests.support.training import Spy, Task, batches, loader, make_trainer
 

@@ -83,6 +83,20 @@ def test_an_unreadable_tensor_is_named_once_and_the_rest_is_read(caplog):
     assert warning.startswith("Monitor m, reading packed, failed: NotImplementedError: packed storage")
 
 
+@pytest.mark.parametrize("fields", [{"stats": "p50", "exact": True}, {"stats": "p50"}, {"stats": "absmax"}])
+def test_a_total_is_never_that_of_the_layers_that_are_left(fields):
+    def refuse_ones(tensor):
+        if (tensor == 1).all():
+            raise ValueError("not this one")
+        return tensor
+
+    task = Task()
+    task.register_buffer("plain", torch.tensor([3.0, 4.0]))
+    task.register_buffer("ones", torch.ones(4))
+    monitors = per_tensor("buffer", group_by=["total", "tensor"], transform=refuse_ones, **fields)
+    assert list(fit(monitors, task, batches(1), on_error="warn")) == [f"m/{fields['stats']}/plain"]
+
+
 def test_on_error_raise_ends_the_run():
     with pytest.raises(MonitorError, match="reading packed"):
         fit(per_tensor("buffer"), task_with_an_opaque_buffer(), on_error="raise")

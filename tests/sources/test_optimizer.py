@@ -32,6 +32,7 @@ def test_the_update_is_after_minus_before_for_any_optimizer(task_class, optimize
 
 def test_the_plan_shows_the_snapshot():
     assert "a snapshot of 900 B" in shipped("update_ratio").describe(Net())
+    assert "a snapshot of 900 B" in shipped("update_ratio", stats="rms", channel_dim=0).describe(Net())
 
 
 def test_optimizer_state_and_adam_rms():
