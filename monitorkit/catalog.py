@@ -28,7 +28,10 @@ class SourceInfo:
         tap: Where its tensors are taken as they pass a module: `input` or `output`.
         is_gradient: It comes from backward, and so carries a GradScaler's scale.
         is_weight: It is the parameter itself, which FSDP swaps out during a batch.
+        is_batch: It is the batch itself.
         copies_weights: It holds a copy of them during a due step.
+        reads_optimizer: It needs the optimizer to hold the model's own parameters and their state.
+        needs_step: It has nothing for the parameters of an optimizer that did not step in the batch.
     """
 
     name: str
@@ -43,7 +46,10 @@ class SourceInfo:
     tap: str | None = None
     is_gradient: bool = False
     is_weight: bool = False
+    is_batch: bool = False
     copies_weights: bool = False
+    reads_optimizer: bool = False
+    needs_step: bool = False
 
     @property
     def is_weight_gradient(self) -> bool:
@@ -85,8 +91,8 @@ _TIMES = ("step_secs", "data_secs", "epoch_secs", "monitor_share")
 ROLES = {
     "@attention": "the innermost modules whose class is named after attention; else the same as @block",
     "@block": "the outermost numbered modules, such as transformer.h.3; in a model without any, the same as @linear",
-    "@linear": "linear layers and convolutions",
-    "@head": "the last of those",
+    "@linear": "linear layers, convolutions and fused experts",
+    "@head": "the last linear layer or convolution",
     "@nonlinearity": "activation functions",
     "@two_inputs": "leaf modules that take two or more inputs",
 }
@@ -138,6 +144,8 @@ _SOURCES = [
         _BATCH_ENDS[:1],
         defaults={"trainable": True},
         copies_weights=True,
+        reads_optimizer=True,
+        needs_step=True,
     ),
     SourceInfo(
         "optimizer_state",
@@ -147,6 +155,7 @@ _SOURCES = [
         ("on_train_batch_end", "on_train_epoch_end", "on_train_end", "on_save_checkpoint", "on_exception"),
         facts=_FORM,
         selects="state's entry, such as exp_avg_sq,",
+        reads_optimizer=True,
     ),
     SourceInfo(
         "adam_ratio",
@@ -154,6 +163,8 @@ _SOURCES = [
         "the gradients over the root of Adam's second moment",
         "parameter",
         _BATCH_ENDS[:1],
+        reads_optimizer=True,
+        needs_step=True,
     ),
     SourceInfo(
         "attention",
@@ -202,7 +213,12 @@ _SOURCES = [
         facts=("loss", "lr", "loss_scale", "skipped_steps", *_TIMES, "peak_memory"),
     ),
     SourceInfo(
-        "batch", "monitorkit.sources.activations:Batches", "the floating-point tensors of the batch", "whole", _TAPPED
+        "batch",
+        "monitorkit.sources.activations:Batches",
+        "the floating-point tensors of the batch",
+        "whole",
+        _TAPPED,
+        is_batch=True,
     ),
     SourceInfo(
         "metric",

@@ -1,27 +1,29 @@
 """The `monitorkit` command. Each subcommand imports what it needs, so that none waits for another's libraries."""
 
 import argparse
-import os
+import io
 import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 from monitorkit import reference
+from monitorkit.messages import abandon
 
 _DIR = "a launch's folder, or a folder above it, whose latest launch is read"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: print(f"monitorkit: {message}", file=sys.stderr)
             args.run(args)
         sys.stdout.flush()
     except BrokenPipeError:
-        # The reader, such as `head`, has seen enough. Python would fail again when it flushes on exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        abandon(sys.stdout)
     except (OSError, ValueError) as error:
         sys.exit(f"monitorkit: {error}")
 

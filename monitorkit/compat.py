@@ -19,7 +19,8 @@ def foreach(op: str, tensors: Sequence[Tensor], *args: Any, **options: Any) -> A
 
 def table_of(module: nn.Module, name: str) -> dict[str, Any]:
     """The dict that holds a parameter or a buffer. `getattr` is slower, and would compute a parametrised weight."""
-    return module._buffers if name in module._buffers else module._parameters
+    table = module._buffers if name in module._buffers else module._parameters
+    return table if isinstance(table, dict) else {}  # TorchScript keeps its own
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:
@@ -48,6 +49,27 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_plain_backward() -> bool:
+    """Whether this is a `backward()` that fills every `.grad`, and no `autograd.grad`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def in_func_transform() -> bool:
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+@contextmanager
+def outside_func_transforms(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Suspends `torch.func`'s transforms, and gives the real tensors in their wrappers, with all mapped samples."""
+    functorch, plain = torch._C._functorch, []
+    for tensor in tensors:
+        while functorch.is_functorch_wrapped_tensor(tensor):
+            tensor = functorch.get_unwrapped(tensor)
+        plain.append(tensor)
+    with torch._C._DisableFuncTorch():
+        yield plain
+
+
 def outside_dispatch_modes() -> AbstractContextManager[Any]:
     return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else _NOTHING
 
@@ -72,6 +94,27 @@ def compiler_sees_hooks() -> Iterator[None]:
         yield
     finally:
         config.skip_nnmodule_hook_guards = skipped
+
+
+class Inert:
+    """What a hook becomes in a copy of the model."""
+
+    def __call__(self, *_: object) -> None:
+        return None
+
+
+class EagerHook:
+    """A hook that does nothing in compiled code, or in a copy of the model."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+
+    def __call__(self, *args: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._function(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Inert, ()
 
 
 class ModuleHook:

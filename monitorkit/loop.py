@@ -37,6 +37,10 @@ class Loop:
     def optimizers(self) -> Sequence[Optimizer]:
         return ()
 
+    def wrappers_of(self, optimizer: Optimizer) -> Sequence[object]:
+        """What the model's code gets in place of the optimizer."""
+        return ()
+
     def sharding(self) -> tuple[nn.Module, Any]:
         """The model inside its parallel wrappers, and the device mesh if there is one."""
         return self.model, None
@@ -67,8 +71,16 @@ class Loop:
         """Whether something will read the keys of one of these monitors as soon as the current batch has ended."""
         return False
 
+    def saves_checkpoint(self) -> bool:
+        """Whether one may be saved as soon as the current batch has ended."""
+        return False
+
     def stop(self) -> None:
         """Asks training to end cleanly."""
+
+    def withhold_checkpoints(self, is_ruined: Callable[[], bool]) -> bool:
+        """Saves no further checkpoint if the model is ruined on any rank. Tells whether one is thereby withheld."""
+        return False
 
     def logged_metric(self, name: str) -> Any:
         """The latest value that the model has logged under a name, reduced as it asked."""
@@ -80,3 +92,11 @@ class Loop:
     def watching_fetches(self, listener: Callable[[], None]) -> AbstractContextManager[None]:
         """Calls the listener just before each training batch is fetched."""
         return nullcontext()
+
+    def watching_optimization(self, listener: Callable[[], None]) -> AbstractContextManager[None]:
+        """Calls the listener as soon as each training batch's work is done, before anything else sees the model."""
+        return nullcontext()
+
+    def forward_batches(self, stage: str | None, batch: Any, listener: Callable[[Any], None]) -> None:
+        """Gives the listener the batch that is starting or, if the step fetches its own, each as it is fetched."""
+        listener(batch)

@@ -2,14 +2,21 @@
 
 import logging
 import math
+import os
 import time
 from collections.abc import Callable, Hashable
+from typing import IO
 
 from monitorkit.errors import FailedAssertion, MonitorError, plural
 
 log = logging.getLogger("monitorkit")
 
 _MOST_LAYERS_NAMED = 3
+
+
+def abandon(pipe: IO[str]) -> None:
+    """The reader, such as `head`, has seen enough. Python would fail again when it flushes on exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), pipe.fileno())
 
 
 class Messages:

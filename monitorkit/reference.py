@@ -18,7 +18,8 @@ def _described(file: Path) -> str:
 
 def sections() -> dict[str, dict[str, str]]:
     def group(name: str) -> dict[str, str]:
-        return {file.stem: _described(file) for file in sorted((CONF_DIR / name).glob("*.yaml"))}
+        files = sorted((CONF_DIR / name).rglob("*.yaml"))
+        return {file.relative_to(CONF_DIR / name).with_suffix("").as_posix(): _described(file) for file in files}
 
     def owners(fact: str) -> str:
         return ", ".join(source.name for source in SOURCES.values() if fact in source.facts)

@@ -109,6 +109,8 @@ def main(cfg: DictConfig) -> None:
     try:
         loss, run_dir = train(cfg)
     except (monitorkit.ConfigError, monitorkit.MonitorError) as error:
+        if isinstance(error, monitorkit.MonitorError) and HydraConfig.get().mode == RunMode.MULTIRUN:
+            raise  # Hydra marks the job as failed and goes on to the next, which an exit would not let it
         sys.exit(str(error))
     except InstantiationException as error:
         if not isinstance(error.__cause__, ValueError):

@@ -25,7 +25,9 @@ import lightning as L
 import rich
 import torch
 import wandb
+from hydra.core.hydra_config import HydraConfig
 from hydra.errors import InstantiationException
+from hydra.types import RunMode
 from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 from rich.table import Column, Table
@@ -105,6 +107,8 @@ def main(cfg: DictConfig) -> None:
     try:
         train(cfg)
     except (monitorkit.ConfigError, monitorkit.MonitorError) as error:
+        if isinstance(error, monitorkit.MonitorError) and HydraConfig.get().mode == RunMode.MULTIRUN:
+            raise  # Hydra marks the job as failed and goes on to the next, which an exit would not let it
         sys.exit(str(error))
     except InstantiationException as error:
         if not isinstance(error.__cause__, ValueError):

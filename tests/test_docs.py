@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 
 from monitorkit import MonitorOrchestrator
 from recipes.gpt import GPT
-from tests.support.processes import FSDP2_RUNS_ON_CPU, REPO, loopback, run
+from tests.support.processes import FSDP2_RUNS_ON_CPU, REPO, loopback, run, run_recipe
 
 PAGES = {
     str(path.relative_to(REPO)): path.read_text() for path in [REPO / "README.md", *sorted(REPO.glob("docs/*.md"))]
@@ -66,7 +66,7 @@ def execute(words):
         case "python", ["train.py", *args]:
             return execute(["python", "recipes/train.py", "--config-dir=.", "--config-name=readers", *args])
         case "python", [script, *args]:
-            return run(sys.executable, REPO / script, *args, *SHORTER[script], env=env)
+            return run_recipe(REPO / script, *args, *SHORTER[script], env=env)
         case "monitorkit", _:
             return run(Path(sys.executable).with_name("monitorkit"), *args)
     pytest.fail(f"no test knows how to run: {shlex.join(words)}")

@@ -81,4 +81,4 @@ def test_a_gradient_norm_passes_through_few_files():
     watcher = FilesEntered()
     orchestrator = MonitorOrchestrator.from_preset("base", ["+monitors=[grad_norm]", "monitorkit.every=1"])
     make_trainer(watcher, orchestrator, **on_device()).fit(Task(), loader(batches(5)))
-    assert 10 < len(watcher.files) <= 22, sorted(Path(file).name for file in watcher.files)
+    assert 10 < len(watcher.files) <= 22, " ".join(sorted(watcher.files))

@@ -2,4 +2,4 @@
 # Skips steps with non-finite or spiking gradients, and warns of spikes in the loss.
 defaults:
   - base
-  - /monitors: [skip_nonfinite, skip_spikes, loss_spikes]
+  - /monitors: [skip_nonfinite, guarded/skip_spikes, loss_spikes]

@@ -19,11 +19,20 @@ from monitorkit.errors import Fault, suggest
 from monitorkit.hooks import HOOKS, STAGES, hook_name
 from monitorkit.paths import CONF_DIR, import_object
 
+LONGEST_WINDOW = 1_000_000
 GROUPINGS = ("total", "block", "module", "tensor")
 
 
 def _source(value: Any) -> str:
     return find_source(str(value).strip()).name if ":" in str(value) else choice("source", SOURCES)(value)
+
+
+def _folder(value: Any) -> Path:
+    if re.match(r"[A-Za-z][\w+.-]+:/", str(value)):
+        raise ValueError(
+            "expected a local folder, not a URL: the record is appended to at every step. Copy it afterwards"
+        )
+    return Path(value).expanduser()
 
 
 def _sinks(value: Any) -> tuple[Any, ...]:
@@ -42,7 +51,7 @@ def _sinks(value: Any) -> tuple[Any, ...]:
 def _grouping(value: Any) -> str | re.Pattern[str]:
     if (name := str(value).strip().lower()) in GROUPINGS:
         return name
-    pattern = values.regex(value)
+    pattern = values.pattern(value)
     if not pattern.groups:
         raise ValueError(f"neither a grouping nor a regex with a (capture). {suggest(name, GROUPINGS)}")
     return pattern
@@ -51,7 +60,7 @@ def _grouping(value: Any) -> str | re.Pattern[str]:
 def _layer_pattern(value: Any) -> re.Pattern[str]:
     if isinstance(value, str) and value.startswith("@"):
         value = choice("role", ROLES)(value)
-    return values.regex(value)
+    return values.pattern(value)
 
 
 def _channel_dim(value: Any) -> int | str:
@@ -109,7 +118,7 @@ MONITOR_FIELDS: dict[str, Parser[Any]] = {
     "log_every": integer(1),
     "over": choice("period", ("step", "epoch", "run")),
     "reduce": choice("reduction", ("pool", "mean")),
-    "window": integer(1),
+    "window": integer(1, LONGEST_WINDOW),
     "when": mapping,
     "then": several(choice("action", ACTIONS)),
     "to": several(choice("destination", DESTINATIONS), required=True),
@@ -117,7 +126,7 @@ MONITOR_FIELDS: dict[str, Parser[Any]] = {
 }
 
 _OPTIONS: dict[str, Parser[Any]] = {
-    "dir": lambda value: Path(value).expanduser(),
+    "dir": _folder,
     "backend": choice("backend", ("auto", "torch", "triton")),
     "every": integer(1),
     "max_keys": integer(1),

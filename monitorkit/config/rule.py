@@ -29,7 +29,8 @@ WHEN_FIELDS: dict[str, values.Parser[Any]] = {
     "stat": parse_expression,
     "above": values.number,
     "below": values.number,
-    "group": values.regex,
+    "above_peak": values.number,
+    "group": values.pattern,
     "after": values.integer(0),
     "patience": values.integer(1),
     "max_consecutive": values.integer(1),
@@ -49,6 +50,7 @@ class RuleSpec:
     then: tuple[str, ...]
     above: float | None = None
     below: float | None = None
+    above_peak: float | None = None
     group: re.Pattern[str] | None = None
     after: int = 0
     patience: int = 1
@@ -66,7 +68,9 @@ class RuleSpec:
 
     def tested(self, groups: tuple[str, ...]) -> list[bool]:
         if self.group is not None:
-            return [bool(self.group.search(name)) for name in groups]
+            matches = [bool(values.search(self.group, name)) for name in groups]
+            any_case = re.compile(self.group.pattern, re.IGNORECASE)
+            return matches if any(matches) else [bool(values.search(any_case, name)) for name in groups]
         return [name == "total" or "total" not in groups for name in groups]
 
 
@@ -113,6 +117,9 @@ def check_rule(spec: MonitorSpec, rule: RuleSpec) -> Iterator[Fault]:
         return
     if rule.above is not None and rule.below is not None and rule.below > rule.above:
         yield Fault(spec.path("when.below"), rule.below, f"lies over `above` ({rule.above:g}), so every value crosses")
+    if rule.above_peak is not None and (rule.above is None or rule.above_peak < 1):
+        problem = "expected a factor of 1 or more, in a rule that has `above`"
+        yield Fault(spec.path("when.above_peak"), rule.above_peak, problem)
     if "stop" in rule.then and any(HOOKS[hook].stage in ("test", "predict") for hook in spec.hook):
         yield fault("only a fit can be stopped; in other stages use `raise`")
     if rule.changes_step:
@@ -122,8 +129,8 @@ def check_rule(spec: MonitorSpec, rule: RuleSpec) -> Iterator[Fault]:
                 yield fault(f"at {hook} there is no coming step to act on. It works at: {', '.join(hooks)}.")
         if spec.over != "step":
             yield fault(f"acts on one step, but the monitor reports per {spec.over}")
-    if "clip" in rule.then and (problem := _why_not_clip(spec, rule)):
-        yield fault(problem)
+    if "clip" in rule.then and (reason := _why_not_clip(spec, rule)):
+        yield fault(reason)
 
 
 def _is_text(stat: Expression | None) -> bool:

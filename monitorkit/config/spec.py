@@ -92,6 +92,13 @@ class MonitorSpec:
     def is_guard(self) -> bool:
         return self.rule is not None and self.rule.is_guard
 
+    @property
+    def regexes(self) -> dict[str, list[str]]:
+        """By the field that they were written in."""
+        fields: dict[str, Any] = {"layers": self.layers, "exclude": self.exclude, "group_by": self.group_by}
+        fields["when.group"] = [self.rule and self.rule.group]
+        return {name: [x.pattern for x in values if isinstance(x, re.Pattern)] for name, values in fields.items()}
+
     def expression(self, key: str) -> Expression | None:
         return next((stat for stat in self.stats if stat.key == key), None)
 

@@ -1,14 +1,20 @@
 """Parsers for single config values. Each takes the ordinary spellings and raises `ValueError` with what to write."""
 
+import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, TypeVar
+
+import regex
 
 from monitorkit.errors import Fault, suggest
 
 T = TypeVar("T")
 Parser = Callable[[Any], T]
 
+_SEARCH_SECS = 0.25
+_FLAGS = (re.ASCII, re.DOTALL, re.IGNORECASE, re.MULTILINE, re.VERBOSE)
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -21,14 +27,15 @@ def number(value: Any) -> float:
     raise ValueError("expected a number")
 
 
-def integer(minimum: int) -> Parser[int]:
+def integer(minimum: int, maximum: float = math.inf) -> Parser[int]:
     def parse(value: Any) -> int:
         try:
-            if (parsed := number(value)).is_integer() and parsed >= minimum:
+            if (parsed := number(value)).is_integer() and minimum <= parsed <= maximum:
                 return int(parsed)
         except ValueError:
             pass
-        raise ValueError(f"expected a whole number, {minimum} or more")
+        limit = f" and at most {maximum:,}" if maximum < math.inf else ""
+        raise ValueError(f"expected a whole number, {minimum} or more{limit}")
 
     return parse
 
@@ -54,7 +61,7 @@ def choice(noun: str, choices: Collection[str]) -> Parser[str]:
     return parse
 
 
-def regex(value: Any) -> re.Pattern[str]:
+def pattern(value: Any) -> re.Pattern[str]:
     if isinstance(value, re.Pattern):
         return value
     if isinstance(value, bool) or not isinstance(value, str | int):
@@ -64,6 +71,31 @@ def regex(value: Any) -> re.Pattern[str]:
     except re.error as error:
         glob = " Write .* for a wildcard." if "*" in str(value) else ""
         raise ValueError(f"not a valid regex ({error}).{glob}") from None
+
+
+class EndlessSearch(ValueError):
+    """A regex that backtracks."""
+
+    def __init__(self, pattern: str, name: str) -> None:
+        super().__init__(
+            f"this regex was still searching '{name}' after {_SEARCH_SECS} s. "
+            "A repeat within a repeat, as in (.*)* or (\\w+\\.?)+, backtracks without end; take one of them out."
+        )
+        self.pattern = pattern
+
+
+@lru_cache(maxsize=1024)
+def _interruptible(pattern: re.Pattern[str]) -> Any:
+    """`re` cannot be given a time limit."""
+    return regex.compile(pattern.pattern, sum(regex.RegexFlag[x.name or ""] for x in _FLAGS if pattern.flags & x))
+
+
+def search(pattern: re.Pattern[str], name: str) -> re.Match[str] | None:
+    """A user's regex on one name."""
+    try:
+        return _interruptible(pattern).search(name, timeout=_SEARCH_SECS)
+    except TimeoutError:
+        raise EndlessSearch(pattern.pattern, name) from None
 
 
 def is_list(value: object) -> bool:

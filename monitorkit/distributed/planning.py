@@ -54,9 +54,10 @@ def _problem(job: Job, read: Read, topology: Topology) -> str | None:
         return f"each rank would decide by itself, since {_CUT_OFF}"
     if owner := topology.owns_gradients:
         is_partitioned = layers == "parameter" and any(hasattr(tensor, "ds_id") for tensor in current(read.layers))
-        if probe.source_info.is_gradient or is_partitioned or job.spec.changes_step:
+        reads_optimizer = probe.source_info.reads_optimizer or not {"in_optimizer", "eps"}.isdisjoint(read.fields)
+        if probe.source_info.is_gradient or reads_optimizer or is_partitioned or job.spec.changes_step:
             return (
-                f"{owner} keeps the gradients, the step and ZeRO-3's weights to itself. "
+                f"{owner} keeps the gradients, the step, the optimizer's state and ZeRO-3's weights to itself. "
                 "Activations, the loss and metrics can be watched; for the rest use FSDP or DDP"
             )
     if layers == "parameter" and any(layer.attribute == "_flat_param" for layer in read.layers):

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from monitorkit.devices import CPU, map_tensors
-from monitorkit.engine.monitor import Monitor, Results
+from monitorkit.engine.formulas import Results
+from monitorkit.engine.monitor import Monitor
 from monitorkit.errors import MonitorError, abridge
 from monitorkit.formats import CHECKPOINT_VERSION
 from monitorkit.messages import log
@@ -47,14 +48,21 @@ def save(monitors: Sequence[Monitor], all_ranks: Mapping[Monitor, Results]) -> d
 
 def load(monitors: Sequence[Monitor], states: Mapping[str, Any], rank: int) -> None:
     """Monitors that are new, or that now watch something else, start afresh."""
-    changed = []
+    changed, cut_short = [], []
     for monitor in monitors:
         if state := states.get(_name(monitor.job)):
             if state["subject"] == _subject(monitor.job):
                 monitor.load_state_dict(state, is_first_rank=rank == 0)
+                cut_short += [monitor.job.label] * ("is_cut_short" in state)
             else:
                 changed.append(monitor.job.label)
     if changed:
         log.warning(
             "These monitors watch something else than in the checkpoint, and start afresh: %s", abridge(changed, 8)
+        )
+    if cut_short:
+        log.warning(
+            "The ranks could not pool their open periods as the run was interrupted, so the next report of these "
+            "monitors covers only the steps from here on: %s",
+            abridge(cut_short, 8),
         )

@@ -56,6 +56,9 @@ class Clock:
         elif event == "batch_end":
             self.steps_done = self.train_step + self.is_read(hook)
 
+    def stand_at(self, steps_done: int) -> None:
+        self.steps_done, self.train_step = steps_done, max(steps_done - 1, 0)
+
     def is_read(self, hook: Hook) -> bool:
         """False in the micro-batches that a hook passes over. An optimizer's step is never one of them."""
         if not hook.in_training_batch or hook.opens_window:

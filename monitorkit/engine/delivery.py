@@ -24,7 +24,7 @@ class Delivery:
         self._messages = messages
         self._takers = {
             method: [sink for sink in sinks if getattr(type(sink), method) is not getattr(Sink, method)]
-            for method in ("open", "log", "write", "link_incident", "close")
+            for method in ("open", "log", "write", "link_incident", "note_interruption", "close")
         }
         self._keys: dict[tuple[object, str], list[str]] = {}  # by job and stat
         self._alarms = Alarms(loop)

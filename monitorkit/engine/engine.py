@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from monitorkit.devices import CPU, plain_math, traits
 from monitorkit.engine import checkpoint
 from monitorkit.engine.clock import Clock
 from monitorkit.engine.delivery import Delivery
+from monitorkit.engine.manual import ManualSchedule
 from monitorkit.engine.monitor import Monitor
 from monitorkit.engine.pipeline import Pipeline
 from monitorkit.engine.program import Programs
@@ -23,11 +26,12 @@ from monitorkit.plan.job import Job, Plan, Read
 from monitorkit.plan.layers import Layer
 from monitorkit.reducers.base import Pending, Workspace
 from monitorkit.rules.guards import Guards
+from monitorkit.sinks.base import Report
 from monitorkit.sources import timing
 from monitorkit.sources.base import Source, Sources
 
-_AROUND_THE_STEP = ("on_after_backward", "on_before_optimizer_step")
-_MANUAL_HOOKS = ("on_before_zero_grad", "on_before_backward", *_AROUND_THE_STEP)
+_AROUND_BACKWARD = ("on_before_zero_grad", "on_before_backward", "on_after_backward")
+_BEFORE_STEP = HOOKS["on_before_optimizer_step"]
 
 
 class Engine:
@@ -59,6 +63,8 @@ class Engine:
                 sources[read.probe.source].prepare(job, read.probe, read.fields, read.layers)
         self._active = list(dict.fromkeys(sources[read.probe.source] for read in self._job_of))
         self._listening = [source for source in self._active if type(source).listen is not Source.listen]
+        needs_batch = any(type(source).see_batch is not Source.see_batch for source in self._listening)
+        self._takes_batches = needs_batch or delivery.incidents.saves_batches
         self._listened_hooks = {
             x.hook for read, x in self._job_of.items() if sources[read.probe.source] in self._listening
         }
@@ -66,19 +72,30 @@ class Engine:
             name: [x for x in self._active if name.startswith("on_") and hasattr(x, name)] for name in HOOKS
         }
         self._programs = Programs(sources, Workspace(self._device, self._backend, sources.topology, self._on_failure))
-        self._guards = Guards(plan.jobs, sources.optimizers, plan.buffers, sources.loss_scale)
-        sources.cleanup.callback(self._guards.close)
+        self._bookkeeping = {name: [call] for name, call in sources.loss_scale.callbacks().items()}  # even when idle
+        is_guarded = any(job.spec.changes_step for job in plan.jobs)
+        is_manual = self._loop.is_manual and bool(self._in_batch.get("train"))
+        self._guards = self._install_guards(plan) if is_guarded or is_manual else None
+        self._manual = ManualSchedule(self._in_batch["train"], sources.optimizers, messages) if is_manual else None
+        self._may_stop = any("stop" in job.spec.actions for job in plan.jobs)
         on_device = {monitor for monitor in self._monitors if self._is_decided_on_device(monitor.job)}
-        self._pipeline = Pipeline(sources, self._programs, self._guards, on_device, clock, messages)
+        decide = self._guards.submit if self._guards else lambda job, verdict: None
+        self._pipeline = Pipeline(sources, self._programs, decide, on_device, clock, messages)
         delivery.incidents.rings = [monitor for monitor in self._monitors if isinstance(monitor, RingMonitor)]
-
-        self._bookkeeping = sources.loss_scale.callbacks()  # all that an idle step has to do
-        self._passed_over = {name for name in _MANUAL_HOOKS[:3] if not (name in self._table or self._callbacks[name])}
+        self._passed_over = {name for name in _AROUND_BACKWARD if not (name in self._table or self._callbacks[name])}
         self._idle = range(0)
         self._micro_batch = (-1, 0)  # the window, and the index within it
         self._after_backward: dict[Monitor, dict[str, Pending]] = {}
         self._restored_epoch: int | None = None
         self.on = self._timed if sources.stopwatch.is_on else self._on
+
+    def _install_guards(self, plan: Plan) -> Guards:
+        guards = Guards(plan, self._sources, lambda optimizer: self.on(_BEFORE_STEP, (optimizer,)))
+        self._sources.cleanup.callback(guards.close)
+        self._sources.cleanup.enter_context(self._loop.watching_optimization(partial(self._end_optimization, guards)))
+        for name in ("on_train_batch_start", "on_before_optimizer_step"):
+            self._bookkeeping.setdefault(name, []).append(getattr(guards, name))
+        return guards
 
     def _monitor_for(self, job: Job) -> Monitor:
         spec, has_float64 = job.spec, traits(self._device).widest == torch.float64
@@ -113,19 +130,21 @@ class Engine:
 
     def _on(self, hook: Hook, args: Sequence[Any]) -> None:
         name = hook.name
-        if name in self._bookkeeping:
-            self._bookkeeping[name](*args)
+        for note in self._bookkeeping.get(name, ()):
+            note(*args)
         if hook.in_training_batch and self._clock.train_step in self._idle:
             return
         if name in self._passed_over:
             return
+        if name == "on_exception":
+            self._interrupt(hook, args)
+            return
         with plain_math(self._device):
             self._dispatch(hook, args)
-
         if hook.clock != "step":
             self.flush()
-            if name == "on_exception" and self._clock.is_fitting:
-                self._delivery.incidents.on_exception(self._clock.train_step, args[0])
+            if self._manual and name == "on_train_end":
+                self._manual.end_run()
         elif hook.event == "batch_end":
             self._end_batch(hook)
 
@@ -139,10 +158,6 @@ class Engine:
             self._backend.forget()
         if hook.event == "batch_start":
             self._start_batch(hook, args[0])
-        elif name == "on_exception":
-            self._record_step_cut_short()
-        elif name == "on_train_batch_end" and self._guards.has_open_window and self._clock.is_read(hook):
-            self._guards.close_window()
 
         optimizer = self._sources.optimizers.index(args[0]) if hook.per_optimizer and args else None
         readings = self._last_backward(hook, optimizer) if self._after_backward else {}
@@ -152,7 +167,7 @@ class Engine:
         closing = [] if hook.clock == "step" else self._periods_ending(hook)
         if readings or closing:
             self._pipeline.submit(readings, closing, self._clock.train_step, alone=self._loop.is_interrupted())
-        if name == "on_before_optimizer_step" and optimizer is not None and self._guards.has_open_window:
+        if hook is _BEFORE_STEP and optimizer is not None and self._guards:
             self._guards.clip(optimizer)
 
     def _due(self, hook: Hook, optimizer: int | None = None) -> list[Monitor]:
@@ -161,7 +176,10 @@ class Engine:
         if hook.clock == "once":
             return monitors
         n = self._clock.n(hook)
-        return [x for x in monitors if x.is_due(n) and (optimizer is None or x.job.optimizer == optimizer)]
+        due = [x for x in monitors if x.is_due(n) and (optimizer is None or x.job.optimizer == optimizer)]
+        if self._manual and self._guards:
+            return [monitor for monitor in due if self._manual.admits(monitor, n, self._guards.stepped)]
+        return due
 
     def _read(self, hook: Hook, due: list[Monitor]) -> dict[Monitor, dict[str, Pending]]:
         program = self._programs.get(tuple([monitor.job for monitor in due]))
@@ -177,7 +195,7 @@ class Engine:
         if hook.stage == "train":
             self._micro_batch = n, self._micro_batch[1] + 1 if self._micro_batch[0] == n else 0
             if self._delivery.incidents.saves_batches:
-                self._delivery.incidents.note_batch(n, batch)
+                self._delivery.incidents.start_batch(n)
             if self._restored_epoch is not None:
                 self._end_restored_epoch()
 
@@ -187,10 +205,18 @@ class Engine:
                 job = monitor.job
                 if job.hook in self._listened_hooks:
                     due.setdefault((job.hook, job.optimizer), []).append(job)
-                if monitor.changes_step and job.spec.rule and n >= job.spec.rule.after:
-                    self._guards.open_window(n)
+                if monitor.changes_step and self._guards and job.spec.rule and n >= job.spec.rule.after:
+                    self._guards.open_window()
         for jobs in due.values():
-            self._programs.get(tuple(jobs)).listen(batch, hook.stage, n, self._micro_batch[1])
+            self._programs.get(tuple(jobs)).listen(hook.stage, n, self._micro_batch[1])
+        if self._takes_batches:
+            self._loop.forward_batches(hook.stage, batch, partial(self._on_batch, hook.stage))
+
+    def _on_batch(self, stage: str | None, batch: Any) -> None:
+        if stage == "train" and self._delivery.incidents.saves_batches:
+            self._delivery.incidents.note_batch(batch)
+        for source in self._listening:
+            source.see_batch(batch)
 
     def _end_restored_epoch(self) -> None:
         """Resuming from an epoch's last batch, a loop may go on to the next epoch without ending that one."""
@@ -205,14 +231,17 @@ class Engine:
         for source in self._active:
             source.error = None
         is_training = hook.stage == "train"
-        if is_training and self._loop.is_manual:
-            self._explain_missed_hooks()
+        if is_training and self._manual and self._guards:
+            self._manual.end_batch(self._clock.train_step, self._guards.stepped)
         if self._pipeline and self._clock.is_read(hook):
-            is_awaited = is_training and self._loop.awaits_values(self._labels)
+            loop = self._loop
+            is_awaited = is_training and (
+                loop.awaits_values(self._labels) or (self._may_stop and loop.saves_checkpoint())
+            )
             self._deliver(self._pipeline.flush if is_awaited else self._pipeline.end_step)
         if is_training and not (self._pipeline or self._delivery.incidents.saves_batches):
             step = self._clock.steps_done
-            upcoming = [monitor.schedule.next_due(step) for monitor in self._in_batch.get("train", ())]
+            upcoming = [step if x.owed else x.schedule.next_due(step) for x in self._in_batch.get("train", ())]
             self._idle = range(step, int(min([*upcoming, sys.maxsize])))
 
     def _last_backward(self, hook: Hook, optimizer: int | None) -> dict[Monitor, dict[str, Pending]]:
@@ -232,19 +261,26 @@ class Engine:
             return [x for x in self._monitors if x.is_open or x.period == "run"]
         return []
 
-    def _explain_missed_hooks(self) -> None:
-        """Under manual optimisation it is the module that decides which hooks a batch reaches."""
-        n = self._clock.train_step
-        for name in _MANUAL_HOOKS:
-            for monitor in self._due(HOOKS[name]):
-                # A monitor that looks at every step loses nothing when an optimizer sits a batch out.
-                sat_out = monitor.schedule.every == 1 and name in _AROUND_THE_STEP
-                if monitor.last_read != n and not sat_out:
-                    text = (
-                        f"Monitor {monitor.job.label} has no value at step {n}: the module's manual optimisation did "
-                        f"not reach {name} for this optimizer in that batch."
-                    )
-                    self._messages.once(text, topic=(monitor.job, "missed"))
+    def _end_optimization(self, guards: Guards) -> None:
+        with plain_math(self._device):
+            # These guard the batch's data, whose gradients a module that accumulates by hand applies later.
+            due = self._due(_BEFORE_STEP) if self._manual and not guards.stepped else []
+            if due := [x for x in due if x.changes_step and x.job.spec.source_info.is_per_sample]:
+                self._pipeline.submit(self._read(_BEFORE_STEP, due), [], self._clock.train_step)
+            guards.end_batch()
+
+    def _interrupt(self, hook: Hook, args: Sequence[Any]) -> None:
+        """Reports the open periods as far as they got, and leaves them open for a checkpoint that may follow."""
+        self.flush()
+        with plain_math(self._device):
+            states = checkpoint.save([x for x in self._monitors if x.is_open and not x.job.exchanged], {})
+            self._record_step_cut_short()
+            self._delivery.tell("note_interruption")
+            self._dispatch(hook, args)
+            self.flush()
+            checkpoint.load(self._monitors, states, self._sources.topology.rank)
+        if self._clock.is_fitting:
+            self._delivery.incidents.on_exception(self._clock.train_step, args[0])
 
     def _record_step_cut_short(self) -> None:
         """Puts what has been seen of the step that an exception ended into the rings. Its gradients are partial."""
@@ -263,6 +299,8 @@ class Engine:
         try:
             with plain_math(self._device):
                 reports = get_reports()
+            if self._guards and self._guards.has_failed:
+                reports = [_not_skipped(x) if x.step == self._clock.train_step else x for x in reports]
             if reports:
                 self._delivery.deliver(reports, self._sources)
         except Exception as error:
@@ -288,6 +326,10 @@ class Engine:
         self._restored_epoch = state["epoch"]
         self._sources.loss_scale.skips_so_far += state["skipped_steps"]
         checkpoint.load(self._monitors, state["tracks"], self._sources.topology.rank)
+
+
+def _not_skipped(report: Report) -> Report:
+    return replace(report, firing=report.firing and replace(report.firing, skipped=False))
 
 
 def _notify(source: Source, hook: str, args: Sequence[Any]) -> None:

@@ -1,30 +1,26 @@
 """One job at run time: what it remembers between readings, and how a reading becomes its reports."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from monitorkit.config.expression import Expression, Term, UserStat
+from monitorkit.config.expression import UserStat
 from monitorkit.devices import CPU, map_tensors, move
 from monitorkit.engine.clock import Clock, Schedule
+from monitorkit.engine.formulas import Columns, Results, compile_formula
 from monitorkit.engine.program import REDUCERS
-from monitorkit.plan.job import BLAME, RANK, Job, read_key
+from monitorkit.plan.job import BLAME, RANK, Job
 from monitorkit.plan.layers import TOTAL
 from monitorkit.reducers.base import Pending
 from monitorkit.rules.rule import Outcome, Rule, Verdict
 from monitorkit.sinks.base import Cell, Firing, Histogram, Report
 from monitorkit.sources.loss_scale import COLLAPSED
-from monitorkit.stats.catalog import DistributionStat, Fact, Finding, Label, Stat, size_degree
-from monitorkit.stats.distribution import Sketched, Sorted
+from monitorkit.stats.catalog import Finding, size_degree
 from monitorkit.stats.history import History
 from monitorkit.stats.summary import Reading, reveals_nonfinite
-
-Results = dict[str, Any]  # what the reducers gave, under the keys of `Job.reads`
-Columns = dict[Any, Reading | list[Any]]  # by the stat's key: numbers, or labels
 
 
 class Tick(NamedTuple):
@@ -67,6 +63,8 @@ class Monitor:
         last_read: The `n` of the last reading. LBFGS and accumulation call a hook several times for one `n`.
         pooled: The results of the open period.
         verdict: The rule's latest.
+        owed: The optimizers that sat a due step out, each with whether that step was to be logged.
+        is_late: The coming reading stands for a logged one that was missed.
     """
 
     def __init__(self, job: Job, period: str, is_early: bool, device: torch.device) -> None:
@@ -89,12 +87,15 @@ class Monitor:
         )
 
         self.last_read: int | None = None
-        self.is_open = False
+        self.owed: dict[int, bool] = {}
+        self.is_open = self.is_late = False
         self.pooled: Results = {}
         self.verdict: Verdict | None = None
         self._sums: dict[Any, tuple[np.ndarray, np.ndarray]] = {}  # of the readings, and their number: `reduce: mean`
         self._histories: dict[str, History] = {}
-        self._formulas = [self._compile(stat) for stat in spec.plain_stats.values()] if spec.kind == "numbers" else []
+        stats = spec.plain_stats.values() if spec.kind == "numbers" else ()
+        self._formulas = [compile_formula(spec, stat, self.device) for stat in stats]
+        self._listed = [(x.plain.key, x.history, isinstance(x.stat, UserStat)) for x in spec.measured]
         self._has_findings = any(isinstance(stat.stat, Finding) for stat in spec.stats)
         self._rule = self._make_rule() if spec.rule else None
 
@@ -112,7 +113,7 @@ class Monitor:
         return self._histories[key]
 
     def is_due(self, n: int) -> bool:
-        return self.schedule.next_due(n) == n and not (self._reads_once and self.last_read == n)
+        return (self.schedule.next_due(n) == n or bool(self.owed)) and not (self._reads_once and self.last_read == n)
 
     def tick(self, clock: Clock) -> Tick:
         """Notes that a reading is being taken now."""
@@ -120,7 +121,8 @@ class Monitor:
         n = clock.n(hook)
         is_repeat = hook.in_training_batch and self.last_read == n
         self.last_read, self.is_open = n, self.period != "step"
-        return Tick(clock.step(hook), not is_repeat and (hook.clock == "once" or self.schedule.is_logged(n)), is_repeat)
+        is_logged = hook.clock == "once" or self.is_late or self.schedule.is_logged(n)
+        return Tick(clock.step(hook), is_logged and not is_repeat, is_repeat)
 
     def measure(self, pending: dict[str, Pending], scale: Tensor | None) -> Measurement | None:
         """`None` for a reading that has gone into the open period. `scale` is that of the run's GradScaler."""
@@ -153,39 +155,6 @@ class Monitor:
         for formula in self._formulas:
             columns |= formula(results)
         return columns
-
-    def _compile(self, expression: Expression) -> Callable[[Results], Columns]:
-        """The function that gives a stat's column or, for a user's function, one for each thing that it returned."""
-        stat, name = expression.stat, expression.key
-        if isinstance(stat, Finding):
-            return lambda results: {}
-        key = read_key(self.job.spec, expression.terms[0])
-        if isinstance(stat, Label):
-            return lambda results: {name: results[key][stat.name]}
-        if isinstance(stat, UserStat):
-            return lambda results: _returned(stat, results[key])
-        first, *divisor = map(self._compile_term, expression.terms)
-        if divisor:
-            return lambda results: {name: first(results).over(divisor[0](results))}
-        return lambda results: {name: first(results)}
-
-    def _compile_term(self, term: Term) -> Callable[[Results], Reading]:
-        stat, key, is_exact = term.stat, read_key(self.job.spec, term), self.job.spec.exact
-        if isinstance(stat, Stat):
-            return lambda results: Reading.of(stat, results[key])
-        if isinstance(stat, Fact):
-            return lambda results: _mean(results[key][stat.name])
-        assert isinstance(stat, DistributionStat)
-
-        def of_distribution(results: Results) -> Reading:
-            if (shared := f"{key}:distribution") not in results:
-                results[shared] = Sorted(results[key], self.device) if is_exact else Sketched(results[key])
-            distribution = results[shared]
-            return Reading(
-                stat.compute(distribution), (distribution.count > 0) & (is_exact or results[key]["count"] > 0)
-            )
-
-        return of_distribution
 
     def predict(self, measurement: Measurement, tick: Tick) -> Verdict:
         """The verdict that `conclude` will come to, on the device."""
@@ -237,15 +206,14 @@ class Monitor:
     def _derive(self, plain: Columns) -> tuple[Columns, dict[str, dict[str, Tensor]]]:
         """The columns that the monitor lists, and the tensors that go to its file."""
         columns: Columns = {}
-        for stat in self.job.spec.measured:
-            keys = [stat.plain.key]
-            if isinstance(stat.stat, UserStat):  # which may return several named values
-                keys = [key for key in plain if f"{key}.".startswith(f"{stat.plain.key}.")]
+        for name, history, is_function in self._listed:
+            # A function may return several named values.
+            keys = [key for key in plain if f"{key}.".startswith(f"{name}.")] if is_function else [name]
             for key in filter(plain.__contains__, keys):
-                if not stat.history:
+                if not history:
                     columns[key] = plain[key]
                 elif isinstance(reading := plain[key], Reading):
-                    columns[f"{key}_{stat.history}"] = self._history(key).derive(stat.history, reading)
+                    columns[f"{key}_{history}"] = self._history(key).derive(history, reading)
         return columns, {}
 
     def _judge(
@@ -260,7 +228,7 @@ class Monitor:
         base = self._numbers(plain.get(stat.plain.key)) if stat else tested
         overflowed = None if measurement.overflowed is None else measurement.overflowed.numpy()
         self.verdict = rule.test(base, tick.step, overflowed, tested)
-        outcome = None if overflowed else rule.update(base, tested, self.verdict)
+        outcome = None if overflowed else rule.update(base, tested, self.verdict, tick.step)
         return self._firing(rule, outcome, measurement) if outcome else None
 
     def _firing(self, rule: Rule, outcome: Outcome, measurement: Measurement) -> Firing:
@@ -296,7 +264,7 @@ class Monitor:
         Args:
             all_ranks: For a job that is pooled across ranks, their open period. This rank's alone is not saved.
         """
-        state: dict[str, Any] = {}
+        state: dict[str, Any] = {"owed": dict(self.owed)} if self.owed else {}
         if self._histories:
             state["histories"] = {key: history.state_dict() for key, history in self._histories.items()}
         if self._rule is not None:
@@ -305,10 +273,13 @@ class Monitor:
         if pooled or self._sums:
             sums = {key: tuple(map(torch.from_numpy, pair)) for key, pair in self._sums.items()}
             state["open"] = {"pooling": self._pooling(), "pooled": pooled or {}, "sums": sums}
+        elif self.is_open and self.pooled:
+            state["is_cut_short"] = True
         return state
 
     def load_state_dict(self, state: dict[str, Any], is_first_rank: bool) -> None:
         """Takes over the parts of a saved state that still apply."""
+        self.owed = dict(state.get("owed", {}))
         wanted = [stat.plain.key for stat in self.job.spec.stats if stat.history]
         for key, saved in state.get("histories", {}).items():
             if key in wanted or key.partition(".")[0] in wanted:
@@ -323,19 +294,6 @@ class Monitor:
 
     def _pooling(self) -> list[object]:
         return [self.period, self.job.spec.reduce, list(self.job.spec.plain_stats), list(self.job.reads)]
-
-
-def _mean(summary: dict[str, Tensor]) -> Reading:
-    return Reading(summary["mean"], summary["count"] > 0)
-
-
-def _returned(stat: UserStat, entries: dict[str | None, Any]) -> Columns:
-    columns: Columns = {}
-    for entry, column in entries.items():
-        if entry is not None and stat.entry in (None, entry):
-            name = f"{stat.function.name}.{entry}" if entry else stat.function.name
-            columns[name] = column if isinstance(column, list) else _mean(column)
-    return columns
 
 
 def _as_arrays(columns: Columns) -> Columns:

@@ -12,12 +12,14 @@ import numpy as np
 from monitorkit.devices import Download, traits
 from monitorkit.distributed.exchange import Exchange
 from monitorkit.engine.clock import Clock
-from monitorkit.engine.monitor import Monitor, Results, Tick
+from monitorkit.engine.formulas import Results
+from monitorkit.engine.monitor import Monitor, Tick
 from monitorkit.engine.program import Programs
 from monitorkit.engine.tensor_monitors import RingMonitor
 from monitorkit.messages import Messages
+from monitorkit.plan.job import Job
 from monitorkit.reducers.base import Pending
-from monitorkit.rules.guards import Guards
+from monitorkit.rules.rule import Verdict
 from monitorkit.sinks.base import Report
 from monitorkit.sources.base import Sources
 
@@ -46,14 +48,14 @@ class Pipeline:
         self,
         sources: Sources,
         programs: Programs,
-        guards: Guards,
+        decide: Callable[[Job, Verdict], None],
         decided_on_device: Collection[Monitor],
         clock: Clock,
         messages: Messages,
     ) -> None:
         self._sources = sources
         self._programs = programs
-        self._guards = guards
+        self._decide = decide
         self._decided_on_device = decided_on_device
         self._clock = clock
         self._messages = messages
@@ -82,8 +84,8 @@ class Pipeline:
         self._enqueue(readings)
 
         for monitor in closing:
-            monitor.is_open = False
             if not (alone and monitor.job.exchanged and monitor.pools_locally):
+                monitor.is_open = False
                 conclude = partial(monitor.conclude_period, step=step)
                 self._queued.append(self._task(monitor, [], monitor.measure_period, conclude))
 
@@ -130,7 +132,7 @@ class Pipeline:
         for task, data in zip(tasks, download.result(), strict=True):
             reports = self._attempt(task.monitor, task.run, data)
             assert task.monitor.verdict is not None
-            self._guards.submit(task.monitor.job, task.monitor.verdict)
+            self._decide(task.monitor.job, task.monitor.verdict)
             self._queued.append(_Task(task.monitor, None, lambda _, reports=reports: reports))  # type: ignore[misc]
 
     def _decide_on_device(self, task: _Task, tick: Tick) -> None:
@@ -138,7 +140,7 @@ class Pipeline:
         if any(queued.monitor is task.monitor for queued in self._queued):
             self._send()
         self._receive()
-        self._guards.submit(task.monitor.job, self._attempt(task.monitor, task.monitor.predict, task.data, tick))
+        self._decide(task.monitor.job, self._attempt(task.monitor, task.monitor.predict, task.data, tick))
 
     def end_step(self) -> list[Report]:
         """Sends off this step's readings, and returns the reports of those that have landed, without waiting."""

@@ -2,8 +2,9 @@
 
 import re
 import textwrap
+from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 from torch.optim import LBFGS
@@ -21,6 +22,8 @@ from monitorkit.sources.base import Sources
 from monitorkit.stats.catalog import FEATURE_CAP_MIB
 from monitorkit.stats.distribution import BUCKETS
 
+MOST_SKETCHES = 8192  # 2 GiB
+MOST_READINGS = 1 << 27  # in one monitor's histories: 1 GiB
 _WIDTH = 110
 _MOST_UNFOLDED = 24
 _ROUNDING = "Inside compiled code, activation monitors change what is fused on due steps, and so may change rounding."
@@ -59,6 +62,9 @@ def checked_plan(
         faults += [
             Fault(spec.path("then"), list(spec.actions), problem) for spec in config.monitors if spec.changes_step
         ]
+    _check_memory(plan, faults)
+    if _chart_keys(outlooks).total() > config.options.max_keys:
+        outlooks = _without_charted_digests(plan, outlooks, config.options)
     _check_keys(outlooks, config.options, faults)
     if faults and is_strict:
         raise ConfigError.listing(faults)
@@ -101,15 +107,59 @@ def _keys(job: Job, layers: Collection[Layer]) -> list[str]:
     return [*keys, f"{job.label}/fired/total"] if job.spec.rule else keys
 
 
-def _check_keys(outlooks: Sequence[Outlook], options: Options, faults: list[Fault]) -> None:
-    counts: dict[str, int] = {}
+def _check_memory(plan: Plan, faults: list[Fault]) -> None:
+    sketches: Counter[str] = Counter()
+    for job in plan.jobs:
+        spec, groups = job.spec, len(job.groups)
+        sketches[spec.name] += groups * sum(
+            "sketch" in read.fields and read.probe.kind == "summary" for read in job.reads.values()
+        )
+        histories = len({stat.plain.key for stat in spec.stats if stat.history})
+        if (readings := histories * groups * spec.window) > MOST_READINGS:
+            problem = f"for {groups:,} groups that is {readings:,} readings to keep, and the limit is {MOST_READINGS:,}"
+            faults.append(Fault(spec.path("window"), spec.window, f"{problem}. Shorten it, or use fewer groups."))
+    if (total := sketches.total()) > MOST_SKETCHES:
+        ((name, count),) = sketches.most_common(1)
+        spec = next(job.spec for job in plan.jobs if job.spec.name == name)
+        problem = (
+            f"percentiles and histograms would need {total:,} sketches of {_size(BUCKETS * 8)}, "
+            f"{count:,} of them here, and the limit is {MOST_SKETCHES:,}. "
+            "Choose a coarser group_by, or narrow the layers."
+        )
+        faults.append(Fault(spec.path("group_by"), spec.resolved()["group_by"], problem))
+
+
+def _without_charted_digests(plan: Plan, outlooks: list[Outlook], options: Options) -> list[Outlook]:
+    """A per-channel monitor's result is its file. Its digest gives way before the run is refused."""
+    charted = [job for job in plan.jobs if job.spec.kind == "channels" and "charts" in job.spec.to]
+    if not charted:
+        return outlooks
+    filed = {
+        job: replace(job, spec=replace(job.spec, to=tuple({*job.spec.to, "file"} - {"charts"}))) for job in charted
+    }
+    plan.jobs = [filed.get(job, job) for job in plan.jobs]
+    names = abridge(list(dict.fromkeys(job.spec.name for job in charted)), 4)
+    plan.notes.append(
+        f"With the digests of {names} there would be more chart keys than max_keys ({options.max_keys:,}), "
+        "so they go to the local record only. The vectors are in their files as ever."
+    )
+    return [replace(outlook, job=filed.get(outlook.job, outlook.job)) for outlook in outlooks]
+
+
+def _chart_keys(outlooks: Sequence[Outlook]) -> Counter[str]:
+    counts: Counter[str] = Counter()
     # Only `describe` plans all stages together, and it counts the keys of a fit.
     fitting = any(outlook.job.hook.stage == "train" for outlook in outlooks)
     for outlook in outlooks:
         if "charts" in outlook.job.spec.to and not (fitting and outlook.job.hook.stage in ("test", "predict")):
-            counts[outlook.job.spec.name] = counts.get(outlook.job.spec.name, 0) + len(outlook.keys)
-    if (total := sum(counts.values())) > options.max_keys:
-        largest = [f"{name} ({count:,})" for name, count in sorted(counts.items(), key=lambda item: -item[1])]
+            counts[outlook.job.spec.name] += len(outlook.keys)
+    return counts
+
+
+def _check_keys(outlooks: Sequence[Outlook], options: Options, faults: list[Fault]) -> None:
+    counts = _chart_keys(outlooks)
+    if (total := counts.total()) > options.max_keys:
+        largest = [f"{name} ({count:,})" for name, count in counts.most_common()]
         problem = (
             f"the monitors would log {total:,} keys: {abridge(largest, 3)}. "
             "Narrow their layers, choose a coarser group_by, send them `to: file`, or raise the limit."

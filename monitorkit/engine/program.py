@@ -1,7 +1,6 @@
 """The dispatch table's entries: for one hook and one set of due jobs, the reads that serve them all."""
 
 from collections.abc import Sequence
-from typing import Any
 from weakref import WeakValueDictionary
 
 from monitorkit.plan.job import Job, Probe, Read
@@ -37,14 +36,14 @@ class Program:
         self.reducers = reducers
         self._listeners = [reducer for reducer in reducers if type(reducer.source).listen is not Source.listen]
 
-    def listen(self, batch: Any, stage: str | None, n: int, micro_batch: int) -> None:
+    def listen(self, stage: str | None, n: int, micro_batch: int) -> None:
         """Has the sources keep what will be gone by the time that the hook comes."""
         for reducer in self._listeners:
             if reducer.window not in (None, n):
                 reducer.take()  # left over from a window that was cut short
             reducer.window, reducer.micro_batch = n, micro_batch
             try:
-                reducer.source.listen(reducer, batch, stage, n)
+                reducer.source.listen(reducer, stage, n)
             except Exception as error:
                 reducer.fail_all(error)
 

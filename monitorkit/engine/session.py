@@ -93,7 +93,11 @@ class Session:
                 self._start()
             if self._engine is not None:
                 if name == "on_train_start":
-                    self._start_training(self._engine)
+                    self._take_over(self._engine)
+                    self._check_schedules()
+                elif name == "on_fit_end" and self.resumed is not None:  # the run had finished already
+                    self._clock.stand_at(self.resumed["step"])
+                    self._take_over(self._engine)
                 elif name == "on_train_batch_start" and self._optimizers != self._optimizers_now():
                     self._replan()
                 self._engine.on(hook, args)
@@ -133,16 +137,19 @@ class Session:
         self._start(is_strict=False)
         self._engine.load_state_dict(carried)
 
-    def _start_training(self, engine: Engine) -> None:
-        if (resumed := self.resumed) is not None:
-            engine.load_state_dict(resumed)
-            self._delivery.last_seen |= resumed["last_seen"]
-            if self._loop.rank == 0:
-                try:
-                    self._launch.record.note_resume(Path(resumed["launch"]), resumed["step"])
-                except Exception as error:
-                    self._messages.failed(self._launch.record.name, error)
-        self.resumed = None
+    def _take_over(self, engine: Engine) -> None:
+        resumed, self.resumed = self.resumed, None
+        if resumed is None:
+            return
+        engine.load_state_dict(resumed)
+        self._delivery.last_seen |= resumed["last_seen"]
+        if self._loop.rank == 0:
+            try:
+                self._launch.record.note_resume(Path(resumed["launch"]), resumed["step"])
+            except Exception as error:
+                self._messages.failed(self._launch.record.name, error)
+
+    def _check_schedules(self) -> None:
         steps = self._loop.steps_in_run()
         for spec in self._config.monitors:
             if spec.stop is not None and spec.stop <= self._clock.train_step and HOOKS[spec.hook[0]].clock == "step":

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from monitorkit.devices import CPU
-from monitorkit.engine.monitor import Columns, Measurement, Monitor, Results, Tick
+from monitorkit.engine.formulas import Columns, Results
+from monitorkit.engine.monitor import Measurement, Monitor, Tick
 from monitorkit.plan.job import Job, read_key
 from monitorkit.reducers.base import Pending
 from monitorkit.reducers.summaries import Call
@@ -101,10 +102,11 @@ class RingMonitor(Monitor):
     def record(self, pending: Pending, tick: Tick) -> None:
         self._frames.append((tick.step, pending))
 
-    def dump(self, last_step: int) -> list[dict[str, Any]]:
+    def dump(self, last_step: int, steps: int = RING_STEPS) -> list[dict[str, Any]]:
         """The frames up to a step, as plain data. This reads the device."""
         frames = []
-        for step, pending in [frame for frame in self._frames if frame[0] <= last_step][-RING_STEPS:]:
+        kept = [frame for frame in self._frames if frame[0] <= last_step][-RING_STEPS:]
+        for step, pending in kept if steps >= RING_STEPS else [x for x in kept if x[0] > last_step - steps]:
             result = pending.finish(CPU)
             if isinstance(result, tuple):
                 calls, result = result

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import ref
 
 import torch
@@ -29,15 +29,6 @@ _MOST_LAYOUTS = 64
 _FORM = attrgetter("shape", "dtype")
 
 
-class _Read(NamedTuple):
-    """A tensor that has been summarised, as it was then."""
-
-    tensor: "ref[Tensor]"
-    version: int
-    fields: Fields
-    rows: list[Rows]
-
-
 class Backend:
     """The torch backend, which runs anywhere and never waits for an accelerator.
 
@@ -46,7 +37,7 @@ class Backend:
 
     def __init__(self) -> None:
         self._scratch = Scratch()
-        self._read: dict[int, _Read] = {}
+        self._read: dict[tuple[int, int, Fields], tuple[ref[Tensor], Any]] = {}
 
     def compile(self, tensors: Sequence[Tensor | None], fields: Fields) -> Iterator[tuple[Kernel, Sequence[int]]]:
         """The kernels for tensors like these, each with the indices of those that it takes."""
@@ -121,32 +112,30 @@ class Backend:
         return [rows._replace(owners=(owner,) * len(rows.owners)) for rows in found]
 
     def summarize_one(self, tensor: Tensor, fields: Fields) -> list[Rows]:
-        """Rows of owner 0 for a tensor that is not empty.
+        """Rows of owner 0 for a tensor that is not empty."""
+        return self._once(self._summarize_one, tensor, fields)
 
-        Until `forget`, the same tensor is not read again unless an in-place op has changed it: one module's output is
-        often the next one's input, and the gradient of a sum goes to both its terms.
+    def extremes(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
+        """The least and the greatest element of a dense floating tensor, under whatever autograd or autocast mode."""
+        return self._once(_extremes, tensor, ())
+
+    def _once(self, read: Callable[[Tensor, Fields], Any], tensor: Tensor, fields: Fields) -> Any:
+        """Until `forget`, the same tensor is not read again unless an in-place op has changed it.
+
+        One module's output is often the next one's input, and the gradient of a sum goes to both its terms.
         """
         if tensor.is_inference():  # it keeps no count of in-place ops
-            return self._summarize_one(tensor, fields)
-        version, before = compat.version(tensor), self._read.get(id(tensor))
-        if before and before.tensor() is tensor and before.version == version and before.fields == fields:
-            return before.rows
-        rows = self._summarize_one(tensor, fields)
-        self._read[id(tensor)] = _Read(ref(tensor), version, fields, rows)
-        return rows
+            return read(tensor, fields)
+        key = id(tensor), compat.version(tensor), fields
+        before = self._read.get(key)
+        if before is None or before[0]() is not tensor:
+            before = self._read[key] = ref(tensor), read(tensor, fields)
+        return before[1]
 
     def forget(self) -> None:
         self._read.clear()
 
     def _summarize_one(self, tensor: Tensor, fields: Fields) -> list[Rows]:
-        if (
-            "min" in fields
-            and EXTREMES.issuperset(fields)
-            and tensor.dtype in FLOATS
-            and tensor.layout is torch.strided
-        ):
-            low, high = memory_order(tensor).aminmax()  # the flight recorder's many taps come here
-            return [Rows({"min": low, "max": high}, (0,), (tensor.numel(),))]
         route = self._route(tensor, fields, room=0)
         room = pack_size(4 * tensor.numel(), tensor.device)
         return self._kernel("blocks" if route == "pack" else route, {0: tensor}, fields, room)([tensor])
@@ -195,6 +184,10 @@ class Summarizer:
             self._layouts = []
             raise
         return found
+
+
+def _extremes(tensor: Tensor, _: Fields) -> tuple[Tensor, Tensor]:
+    return memory_order(tensor.detach()).aminmax()
 
 
 def _by_blocks(tensor: Tensor, owner: int, fields: Collection[str], size: int) -> list[Rows]:

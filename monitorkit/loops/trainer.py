@@ -1,9 +1,10 @@
 """Lightning's Trainer as a loop. Every private Lightning name is here; `tests/test_compat.py` fails when one moves."""
 
 import math
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from itertools import pairwise
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from itertools import pairwise, product
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.optim import Optimizer
 
 from monitorkit.hooks import STAGES
 from monitorkit.loop import Loop
+from monitorkit.patching import patched
 from monitorkit.sinks.base import Histogram, Sink
 from monitorkit.sinks.wandb import WandbSink
 
@@ -21,6 +23,7 @@ _BATCH_LIMITS = ("limit_train_batches", "limit_val_batches", "limit_test_batches
 # Lightning returns a spawned rank's metrics through a pipe that it reads only once the rank has exited. Too many
 # would fill the pipe, and the rank would never exit.
 _MOST_RETURNED = 100
+_SAVING_HOOKS = ("on_train_batch_end", "on_train_epoch_end", "on_validation_end", "on_train_end")
 
 
 def is_a(value: object, class_name: str) -> bool:
@@ -43,7 +46,8 @@ class TrainerLoop(Loop):
         self.scaler = getattr(trainer.precision_plugin, "scaler", None)
         self.owns_gradients = "DeepSpeed" if is_a(trainer.strategy, "DeepSpeedStrategy") else None
         self._minimums: tuple[int | None, int | None] | None = None
-        self._ranking: list[Any] = [x for x in trainer.checkpoint_callbacks if is_a(x, "ModelCheckpoint")]
+        self._patches = ExitStack()
+        self._savers: list[Any] = [x for x in trainer.checkpoint_callbacks if is_a(x, "ModelCheckpoint")]
 
     @property
     def is_manual(self) -> bool:  # type: ignore[override]
@@ -51,6 +55,9 @@ class TrainerLoop(Loop):
 
     def optimizers(self) -> Sequence[Optimizer]:
         return self._trainer.optimizers if self.stage == "train" else ()
+
+    def wrappers_of(self, optimizer: Optimizer) -> Sequence[object]:
+        return [x for x in self._trainer.strategy._lightning_optimizers if x.optimizer is optimizer]
 
     def sharding(self) -> tuple[nn.Module, Any]:
         return self._trainer.strategy.model or self.model, getattr(self._trainer.strategy, "_device_mesh", None)
@@ -81,12 +88,29 @@ class TrainerLoop(Loop):
 
     def awaits_values(self, labels: Collection[str]) -> bool:
         """A `ModelCheckpoint` that saves by steps or by time ranks this batch by what `callback_metrics` holds."""
-        for callback in self._ranking:
-            if callback.monitor and callback.monitor.partition("/")[0] in labels:
-                every = callback._every_n_train_steps
-                if callback._train_time_interval or (every and self._trainer.global_step % every == 0):
-                    return True
+        return any(x.monitor and x.monitor.partition("/")[0] in labels and self._may_save(x) for x in self._savers)
+
+    def saves_checkpoint(self) -> bool:
+        """Ranks' clocks differ, so for saves by time only one rank by itself can tell."""
+        for saver in self._savers:
+            interval, last = saver._train_time_interval, saver._last_time_checked
+            if interval is None and self._may_save(saver):
+                return True
+            if interval and last and self.world_size == 1 and time.monotonic() - last >= interval.total_seconds():
+                return True
         return False
+
+    def _may_save(self, saver: Any) -> bool:
+        every = saver._every_n_train_steps
+        return bool(saver._train_time_interval or (every and self._trainer.global_step % every == 0))
+
+    def withhold_checkpoints(self, is_ruined: Callable[[], bool]) -> bool:
+        if not self._savers or self.is_interrupted():
+            return False
+        if is_withheld := self._trainer.strategy.reduce_boolean_decision(is_ruined(), all=False):
+            for saver, hook in product(self._savers, _SAVING_HOOKS):
+                self._patches.enter_context(patched(saver, hook, lambda *args, **kwargs: None))
+        return is_withheld
 
     def stop(self) -> None:
         loop = self._trainer.fit_loop
@@ -104,6 +128,7 @@ class TrainerLoop(Loop):
         try:
             yield
         finally:
+            self._patches.close()
             vars(trainer).update(limits)
             if self._minimums is not None:
                 trainer.fit_loop.min_epochs, trainer.fit_loop.epoch_loop.min_steps = self._minimums
@@ -124,19 +149,12 @@ class TrainerLoop(Loop):
 
         trainer, training = self._trainer, self._trainer.fit_loop.epoch_loop
         collections = [x._results for x in (training, training.val_loop, trainer.validate_loop, trainer.test_loop)]
-        previous = [vars(results).get("log") for results in collections]
-        for results in collections:
-            vars(results)["log"] = watched(results.log)
-        try:
+        with ExitStack() as patches:
+            for results in collections:
+                patches.enter_context(patched(results, "log", watched(results.log)))
             yield
-        finally:
-            for results, log in zip(collections, previous, strict=True):
-                vars(results).pop("log", None)
-                if log is not None:
-                    vars(results)["log"] = log
 
-    @contextmanager
-    def watching_fetches(self, listener: Callable[[], None]) -> Iterator[None]:
+    def watching_fetches(self, listener: Callable[[], None]) -> AbstractContextManager[None]:
         loop = self._trainer.fit_loop.epoch_loop
         announce = loop._on_before_fetch
 
@@ -144,11 +162,45 @@ class TrainerLoop(Loop):
             listener()
             announce()
 
-        vars(loop)["_on_before_fetch"] = before_fetch
-        try:
+        return patched(loop, "_on_before_fetch", before_fetch)
+
+    @contextmanager
+    def watching_optimization(self, listener: Callable[[], None]) -> Iterator[None]:
+        """`on_train_batch_end` is too late: an earlier callback may copy the model, as weight averaging does."""
+
+        def watched(run: Callable[..., Any]) -> Callable[..., Any]:
+            def call(*args: Any) -> Any:
+                outputs = run(*args)
+                listener()
+                return outputs
+
+            return call
+
+        loop = self._trainer.fit_loop.epoch_loop
+        automatic, manual = loop.automatic_optimization, loop.manual_optimization
+        with patched(automatic, "run", watched(automatic.run)), patched(manual, "run", watched(manual.run)):
             yield
-        finally:
-            vars(loop).pop("_on_before_fetch", None)
+
+    def forward_batches(self, stage: str | None, batch: Any, listener: Callable[[Any], None]) -> None:
+        """To a step that takes `dataloader_iter`, Lightning's hooks show the previous step's batch."""
+        loop: Any = self._trainer.fit_loop if stage == "train" else self._trainer._active_loop
+        if (iterator := getattr(loop._data_fetcher, "iterator_wrapper", None)) is None:
+            listener(batch)
+            return
+        if not hasattr(iterator, "monitorkit_listeners"):
+            iterator.__class__, iterator.monitorkit_listeners = _forwarding(type(iterator)), {}
+        iterator.monitorkit_listeners[self] = listener
+
+
+def _forwarding(iterator_class: Any) -> type:
+    class Forwarding(iterator_class):
+        def __next__(self) -> Any:
+            fetched = super().__next__()
+            for listener in self.monitorkit_listeners.values():
+                listener(fetched[0])
+            return fetched
+
+    return Forwarding
 
 
 def wandb_sink(logger: Any) -> WandbSink:

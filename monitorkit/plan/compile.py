@@ -11,6 +11,7 @@ from torch import nn
 from monitorkit.catalog import ROLES, find_source
 from monitorkit.config.expression import Term, UserStat
 from monitorkit.config.spec import KEYED_LISTS, MonitorSpec
+from monitorkit.config.values import EndlessSearch, search
 from monitorkit.errors import Fault, abridge, suggest
 from monitorkit.hooks import HOOKS
 from monitorkit.plan.job import BLAME, Job, Plan, Probe, Read, read_key, reducer_kind
@@ -23,28 +24,36 @@ from monitorkit.stats.summary import reveals_nonfinite
 def compile_plan(specs: Sequence[MonitorSpec], inventory: Inventory, optimizers: int, faults: list[Fault]) -> Plan:
     plan = Plan()
     for spec in (part for whole in specs for part in _parts(whole)):
-        layers = inventory.of_kind(spec.source_info.layers)
-        groups, clashes = group(list(select(layers, spec)), spec.group_by)
-        misses = list(_idle_patterns(spec, layers)) or ([] if groups else [_why_nothing_matched(spec, layers)])
-        if not spec.optional:
-            faults += misses
-        elif not groups:
-            plan.notes.append(f"{spec.name} is off: {misses[0]}")
-        if not groups:
-            continue
-        if clashes:
-            plan.notes.append(f"{spec.name}: two groupings both give {abridge(clashes, 3)}; the first one is logged")
-        if spec.rule and spec.rule.group and not any(spec.rule.tested(tuple(groups))):
-            problem = f"matches no group. {suggest(spec.rule.group.pattern, groups, 8)}"
-            faults.append(Fault(spec.path("when.group"), spec.rule.group.pattern, problem))
-        if spec.changes_step:
-            plan.buffers = inventory.buffer
-            if spec.every > 1:
-                plan.notes.append(f"{spec.name} looks at one step in {spec.every}; the others go unguarded")
-        plan.jobs += jobs_for(spec, groups, inventory, optimizers)
+        try:
+            _add_monitor(plan, spec, inventory, optimizers, faults)
+        except EndlessSearch as error:
+            field = next(name for name, patterns in spec.regexes.items() if error.pattern in patterns)
+            faults.append(Fault(spec.path(field), error.pattern, str(error)))
     order = list(HOOKS)
     plan.jobs.sort(key=lambda job: order.index(job.hook.name))
     return plan
+
+
+def _add_monitor(plan: Plan, spec: MonitorSpec, inventory: Inventory, optimizers: int, faults: list[Fault]) -> None:
+    layers = inventory.of_kind(spec.source_info.layers)
+    groups, clashes = group(list(select(layers, spec)), spec.group_by)
+    misses = list(_idle_patterns(spec, layers)) or ([] if groups else [_why_nothing_matched(spec, layers)])
+    if not spec.optional:
+        faults += misses
+    elif not groups:
+        plan.notes.append(f"{spec.name} is off: {misses[0]}")
+    if not groups:
+        return
+    if clashes:
+        plan.notes.append(f"{spec.name}: two groupings both give {abridge(clashes, 3)}; the first one is logged")
+    if spec.rule and spec.rule.group and not any(spec.rule.tested(tuple(groups))):
+        problem = f"matches no group. {suggest(spec.rule.group.pattern, groups, 8)}"
+        faults.append(Fault(spec.path("when.group"), spec.rule.group.pattern, problem))
+    if spec.changes_step:
+        plan.buffers = inventory.buffer
+        if spec.every > 1:
+            plan.notes.append(f"{spec.name} looks at one step in {spec.every}; the others go unguarded")
+    plan.jobs += jobs_for(spec, groups, inventory, optimizers)
 
 
 def _parts(spec: MonitorSpec) -> Iterator[MonitorSpec]:
@@ -63,7 +72,7 @@ def _parts(spec: MonitorSpec) -> Iterator[MonitorSpec]:
 def _idle_patterns(spec: MonitorSpec, layers: Sequence[Layer]) -> Iterator[Fault]:
     names = [alias for layer in layers for alias in layer.aliases] if spec.layers else []
     for pattern in spec.layers:
-        if names and pattern.pattern not in ROLES and not any(map(pattern.search, names)):
+        if names and pattern.pattern not in ROLES and not any(search(pattern, name) for name in names):
             nearest = abridge(_nearest(pattern.pattern, names), 4)
             problem = f"matches no {spec.source_info.layers}. Nearest names: {nearest}."
             yield Fault(spec.path("layers"), pattern.pattern, problem)

@@ -7,10 +7,12 @@ from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 from torch.nn.parameter import is_lazy
 
 from monitorkit import compat
 from monitorkit.config.spec import MonitorSpec
+from monitorkit.config.values import search
 from monitorkit.plan.roles import FINDERS, channels_first_ranks, is_leaf, type_names
 
 ROOT = "root"
@@ -72,8 +74,13 @@ class Layers(list[Layer]):
         tensors: list[Any] = list(map(dict.get, self._tables, self._names))
         if _ORDINARY.issuperset(map(type, tensors)):
             return tensors
-        found = (layer.original if tensor is None else tensor for layer, tensor in zip(self, tensors, strict=True))
+        found = (_elsewhere(layer) if tensor is None else tensor for layer, tensor in zip(self, tensors, strict=True))
         return [None if tensor is None or is_lazy(tensor) else tensor for tensor in found]
+
+
+def _elsewhere(layer: Layer) -> Tensor | None:
+    is_scripted = layer.attribute and isinstance(layer.owner, ScriptModule)
+    return getattr(layer.owner, layer.attribute) if is_scripted else layer.original
 
 
 def current(layers: Sequence[Layer]) -> list[Tensor | None]:
@@ -100,12 +107,15 @@ class Inventory:
     def module(self) -> list[Layer]:
         """The modules that can be called. Where a wrapper and what it wraps share a name, the wrapped one."""
         by_name = dict(self._modules)
-        uncalled = {module.out_proj for module in by_name.values() if isinstance(module, nn.MultiheadAttention)}
+        uncalled: set[nn.Module] = {x.out_proj for x in by_name.values() if isinstance(x, nn.MultiheadAttention)}
+        for script in (module for module in by_name.values() if isinstance(module, ScriptModule)):
+            uncalled.update(script.children())
         layers: dict[int, Layer] = {}
         ranks: Sequence[int] = ()
         for name, module in by_name.items():
             ranks = _last_ranks([module], ranks)
-            callable_ = type(module).forward is not nn.Module.forward and not isinstance(module, _CONTAINERS)
+            has_forward = isinstance(module, ScriptModule) or type(module).forward is not nn.Module.forward
+            callable_ = has_forward and not isinstance(module, _CONTAINERS)
             if callable_ and module not in uncalled and ".parametrizations." not in f".{name}.":
                 layer = Layer(name or ROOT, module, "", channels_first_ranks=_last_ranks(module.modules(), ranks))
                 layers.setdefault(id(module), layer).aliases[name] = module
@@ -139,7 +149,7 @@ def select(layers: Sequence[Layer], spec: MonitorSpec) -> Iterator[tuple[Layer, 
     if spec.source_info.layers == "whole":
         yield layers[0], ROOT
         return
-    types = {name.rpartition(".")[2] for name in spec.types}
+    types = _types_meant(spec.types, layers)
     is_wanted, is_excluded = _matcher(spec.layers, layers), _matcher(spec.exclude, layers)
     for layer in layers:
         if spec.exclude and any(is_excluded(layer, alias) for alias in layer.aliases):
@@ -152,15 +162,24 @@ def select(layers: Sequence[Layer], spec: MonitorSpec) -> Iterator[tuple[Layer, 
                 break
 
 
+def _types_meant(written: Sequence[str], layers: Sequence[Layer]) -> set[str]:
+    """A name that no class has as it is written stands for those that have it in another case."""
+    present = {name for x in layers if written for owner in x.aliases.values() for name in type_names(owner)}
+    meant = set()
+    for name in (path.rpartition(".")[2] for path in written):
+        meant |= {name} if name in present else {name, *(other for other in present if other.lower() == name.lower())}
+    return meant
+
+
 def _matcher(patterns: Sequence[re.Pattern[str]], layers: Sequence[Layer]) -> Callable[[Layer, str], bool]:
     by_role = {layer for p in patterns if p.pattern in FINDERS for layer in FINDERS[p.pattern](layers)}
-    return lambda layer, name: layer in by_role or any(pattern.search(name) for pattern in patterns)
+    return lambda layer, name: layer in by_role or any(search(pattern, name) for pattern in patterns)
 
 
 def group_name(grouping: str | re.Pattern[str], layer: Layer, alias: str) -> str | None:
     """The group of a layer under one grouping, or `None` if a regex leaves it out."""
     if isinstance(grouping, re.Pattern):
-        match = grouping.search(alias)
+        match = search(grouping, alias)
         name = ".".join(capture for capture in match.groups() if capture) if match else ""
         if not name:
             return None

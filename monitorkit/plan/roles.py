@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from torch import nn
+from torch.jit import ScriptModule
+from torch.nn.parameter import is_lazy
 
 if TYPE_CHECKING:
     from monitorkit.plan.layers import Layer
@@ -17,7 +19,8 @@ _CHANNELS_FIRST = re.compile(r"(?:Conv|ConvTranspose|BatchNorm|InstanceNorm)(\d)
 
 
 def type_names(module: nn.Module) -> list[str]:
-    return [cls.__name__ for cls in type(module).__mro__[:-1]]
+    scripted = [module.original_name] if isinstance(module, ScriptModule) and hasattr(module, "original_name") else []
+    return [*scripted, *(cls.__name__ for cls in type(module).__mro__[:-1])]
 
 
 def channels_first_ranks(module: nn.Module) -> Sequence[int]:
@@ -28,13 +31,27 @@ def channels_first_ranks(module: nn.Module) -> Sequence[int]:
 
 
 def is_leaf(module: nn.Module) -> bool:
-    """`MultiheadAttention` uses its child's weights without ever calling it."""
+    """`MultiheadAttention` uses its child's weights without calling it, and TorchScript calls its own unseen."""
     children = (name for name, _ in module.named_children() if name != "parametrizations")
-    return isinstance(module, nn.MultiheadAttention) or next(children, None) is None
+    return isinstance(module, nn.MultiheadAttention | ScriptModule) or next(children, None) is None
+
+
+def is_attention(module: nn.Module) -> bool:
+    return isinstance(module, nn.MultiheadAttention) or bool(re.search(r"(?i)(attention|attn)$", type_names(module)[0]))
+
+
+def _is_linear(module: nn.Module) -> bool:
+    return any(map(_LINEAR.fullmatch, type_names(module)))
+
+
+def _is_fused_experts(module: nn.Module) -> bool:
+    """Their matrices are stacked into one parameter, so no linear layer stands for them."""
+    is_named = "expert" in type_names(module)[0].lower()
+    return is_named and any(not is_lazy(x) and x.dim() == 3 for x in module.parameters(recurse=False))
 
 
 def _linear(layers: Sequence[Layer]) -> list[Layer]:
-    return [layer for layer in layers if any(map(_LINEAR.fullmatch, type_names(layer.owner)))]
+    return [layer for layer in layers if _is_linear(layer.owner)]
 
 
 def _blocks(layers: Sequence[Layer]) -> list[Layer]:
@@ -61,16 +78,14 @@ def _nonlinearities(layers: Sequence[Layer]) -> list[Layer]:
 
 
 def _attention(layers: Sequence[Layer]) -> list[Layer]:
-    def is_one(module: nn.Module) -> bool:
-        return bool(re.search(r"(?i)(attention|attn)$", type(module).__name__)) or isinstance(
-            module, nn.MultiheadAttention
-        )
-
-    return [x for x in layers if is_one(x.owner) and sum(map(is_one, x.owner.modules())) == 1] or _blocks(layers)
+    innermost = [x for x in layers if is_attention(x.owner) and sum(map(is_attention, x.owner.modules())) == 1]
+    return innermost or _blocks(layers)
 
 
 def _two_inputs(layers: Sequence[Layer]) -> list[Layer]:
     def required(module: nn.Module) -> int:
+        if isinstance(module, ScriptModule):
+            return 0
         parameters = inspect.signature(module.forward).parameters.values()
         return sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
 
@@ -80,7 +95,7 @@ def _two_inputs(layers: Sequence[Layer]) -> list[Layer]:
 FINDERS: dict[str, Callable[[Sequence[Layer]], list[Layer]]] = {
     "@attention": _attention,
     "@block": _blocks,
-    "@linear": _linear,
+    "@linear": lambda layers: [x for x in layers if _is_linear(x.owner) or _is_fused_experts(x.owner)],
     "@head": lambda layers: _linear(layers)[-1:],
     "@nonlinearity": _nonlinearities,
     "@two_inputs": _two_inputs,

@@ -79,6 +79,7 @@ class Reducer(ABC):
         self.window: int | None = None
         self.micro_batch = 0
 
+        self._is_tapped = bool(self.probe.source_info.tap)
         self._is_shared = workspace.topology.has_shards or self.probe.across_ranks
         self._failed: set[Layer] = set()
         self._filtered = Layers(dict.fromkeys(x for read in reads if read.trainable is not None for x in read.layers))
@@ -121,7 +122,7 @@ class Reducer(ABC):
             return self.take()
 
     def pull(self, hook: str) -> None:
-        if self.probe.source_info.tap:
+        if self._is_tapped:
             return
         for tensors, factor in self.source.read_all(self.layers, self.probe, hook):
             if self._is_shared:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from monitorkit.devices import move, traits, upload
 from monitorkit.kernels.backend import Fields, Summarizer
-from monitorkit.kernels.rows import Rows, join
+from monitorkit.kernels.blocks import FLOATS
+from monitorkit.kernels.rows import EXTREMES, Rows, join
 from monitorkit.plan.job import Read
 from monitorkit.plan.layers import Layer, Layers
 from monitorkit.reducers.base import Pending, Reducer, Workspace, blanked, invalid_counts
@@ -65,11 +66,14 @@ class Summaries(Reducer):
         self._keeps_order = any(read.per_call for read in reads)
         self._takes_raw = self.probe.transform is None
         self._can_rescale = all(map(can_rescale, self.fields))
+        is_range = "min" in self.fields and EXTREMES.issuperset(self.fields)
+        self._takes_ranges = is_range and self._takes_raw and not self._is_shared
 
     def reset(self) -> None:
         self._calls: list[int] = []  # for each tensor that was added, the index of its layer
         self._moments: list[tuple[int, int]] = []  # and, if it is kept, its order and micro-batch
         self._parts: list[tuple[Rows, int]] = []  # each with the index of its first call
+        self._ranges: list[tuple[int, int, Tensor | None, Tensor, Tensor]] = []  # call, count, factor, min and max
         self._table: _Table | None = None
         self._counts: Tensor | None = None  # of the sketches
 
@@ -88,6 +92,33 @@ class Summaries(Reducer):
             self._note(span, rows, part.factor)
         if self._sketches:
             self._counts = self._sketches.add(self._counts, self.layers, part.tensors)
+
+    def offer(self, layer: Layer, tensor: Tensor, factor: Tensor | None = None, mask: Tensor | None = None) -> None:
+        """The flight recorder comes here hundreds of times a step, so a range takes a short way."""
+        is_plain = mask is None and tensor.dtype in FLOATS and tensor.layout is torch.strided
+        if not (self._takes_ranges and is_plain and (count := tensor.numel())):
+            super().offer(layer, tensor, factor, mask)
+            return
+        try:
+            self._ranges.append((len(self._calls), count, factor, *self.workspace.backend.extremes(tensor)))
+        except Exception as error:
+            self.fail(layer, error)
+            return
+        self._calls.append(self._index[layer])
+        if self._keeps_order:
+            self._moments.append((next(_ORDER), self.micro_batch))
+        if len(self._ranges) >= _MOST_PARTS:
+            self._stack_ranges()
+
+    def _stack_ranges(self) -> None:
+        alike: dict[object, list[Any]] = {}
+        for entry in self._ranges:
+            alike.setdefault((id(entry[2]), entry[3].dtype, entry[3].device), []).append(entry)
+        self._ranges = []
+        for entries in alike.values():
+            calls, counts, factors, lows, highs = zip(*entries, strict=True)
+            columns = {"min": torch.stack(lows), "max": torch.stack(highs)}
+            self._parts.append((Rows(columns, calls, counts, factors[0]), 0))
 
     def add_transformed(self, layer: Layer, tensor: Tensor, factor: Tensor | None, mask: Tensor | None) -> None:
         if not self._takes_raw or mask is not None or (factor is not None and not self._can_rescale):
@@ -116,6 +147,7 @@ class Summaries(Reducer):
 
     def pending(self, read: Read, invalid: frozenset[int]) -> Pending:
         if self._table is None:
+            self._stack_ranges()
             self._table = _Table(join(self._parts), tuple(self._calls), self.fields - {"sketch"})
         if read.per_call:
             return Pending(self._table.rows, partial(self._by_call, self._table, self._moments, read))

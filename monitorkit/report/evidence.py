@@ -3,19 +3,34 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
+from functools import cache
 from typing import Any, NamedTuple
+
+from monitorkit.catalog import find_source
 
 Ring = Sequence[dict[str, Any]]
 
-# By source: its phase, and what a sentence calls it.
-_SOURCES = {
-    "param": ("weights", "weights"),
-    "batch": ("input", "batch"),
-    "input": ("forward", "input"),
-    "output": ("forward", "output"),
-    "output_grad": ("backward", "output's gradient"),
-    "grad": ("backward", "gradients"),
-}
+
+class Kind(Enum):
+    """What part a tensor plays in a step: its phase, and what a sentence calls it."""
+
+    WEIGHT = "weights", "weights"
+    BATCH = "input", "batch"
+    INPUT = "forward", "input"
+    OUTPUT = "forward", "output"
+    OUTPUT_GRADIENT = "backward", "output's gradient"
+    GRADIENT = "backward", "gradients"
+
+
+@cache
+def _kind_of(name: str) -> Kind | None:
+    source = find_source(name)
+    if source.is_gradient:
+        return Kind.OUTPUT_GRADIENT if source.tap else Kind.GRADIENT
+    if source.tap:
+        return Kind.INPUT if source.tap == "input" else Kind.OUTPUT
+    return Kind.WEIGHT if source.is_weight else Kind.BATCH if source.is_batch else None
 
 
 class Seen(NamedTuple):
@@ -26,7 +41,9 @@ class Seen(NamedTuple):
     order: int
     micro_batch: int
     source: str
+    kind: Kind
     layer: str
+    slot: int  # among the tensors of one call
     size: float
     is_broken: bool  # it has a NaN or +inf
     has_minus_inf: bool
@@ -37,16 +54,26 @@ class Seen(NamedTuple):
 
     @property
     def phase(self) -> str:
-        return _SOURCES[self.source][0]
+        return self.kind.value[0]
+
+    @property
+    def is_forward(self) -> bool:
+        return self.phase in ("input", "forward")
+
+    @property
+    def place(self) -> tuple[Kind, str, int]:
+        """What is the same for this tensor in every step."""
+        return self.kind, self.layer, self.slot
 
     @property
     def subject(self) -> str:
-        return "the batch" if self.source == "batch" else f"the {_SOURCES[self.source][1]} of {self.layer}"
+        return "the batch" if self.kind is Kind.BATCH else f"the {self.kind.value[1]} of {self.layer}"
 
 
 @dataclass
 class Origin:
-    """
+    """Where an incident began, as far as one rank can tell.
+
     Attributes:
         position: Sorts origins on different ranks by which came first.
         departures: For a spike, the layers that left their baseline, the earliest first.
@@ -64,11 +91,11 @@ class Origin:
     def at(cls, first: Seen, seen: Sequence[Seen], layer: str | None, finding: str) -> "Origin":
         now = [x for x in seen if x.step == first.step]
         # Weights come before all micro-batches. Their gradients come after, and have been shared by then.
-        stage = {"param": 0, "grad": 2}.get(first.source, 1)
+        stage = {Kind.WEIGHT: 0, Kind.GRADIENT: 2}.get(first.kind, 1)
         micro_batch, within = None, [0, 0, 0]
         if stage == 1:
             micro_batch = first.micro_batch
-            calls = [x for x in now if x.micro_batch == micro_batch and x.source not in ("param", "grad")]
+            calls = [x for x in now if x.micro_batch == micro_batch and x.kind not in (Kind.WEIGHT, Kind.GRADIENT)]
             within = [micro_batch, first.phase == "backward", calls.index(first)]
         where = f", micro-batch {micro_batch}" if stage == 1 and any(x.micro_batch for x in now) else ""
         position = [float(x) for x in (first.step, stage, *within)]
@@ -76,18 +103,20 @@ class Origin:
 
 
 def seen_in(ring: Ring) -> Iterator[Seen]:
-    for frame in (frame for frame in ring if frame["source"] in _SOURCES):
+    for frame in ring:
         step, source = frame["step"], frame["source"]
+        if (kind := _kind_of(source)) is None:
+            continue
+        slot, before = 0, None
         rows = zip(frame["layer"], frame["order"], frame["micro_batch"], *frame["stats"].values(), strict=True)
         for layer, order, micro_batch, *cells in rows:
+            slot, before = slot + 1 if before == (layer, order - 1) else 0, (layer, order)
             if values := [cell for cell in cells if cell is not None]:
                 size = max((abs(value) for value in values if math.isfinite(value)), default=0.0)
                 is_broken = any(math.isnan(value) or value == math.inf for value in values)
-                yield Seen(
-                    step, source != "param", order, micro_batch, source, layer, size, is_broken, -math.inf in values
-                )
+                when = step, kind is not Kind.WEIGHT, order, micro_batch
+                yield Seen(*when, source, kind, layer, slot, size, is_broken, -math.inf in values)
 
 
 def losses_in(ring: Ring) -> dict[int, float]:
-    frames = (frame for frame in ring if frame["source"] == "run")
-    return {frame["step"]: loss for frame in frames if (loss := frame["stats"].get("loss", [None])[0]) is not None}
+    return {frame["step"]: loss for frame in ring if (loss := frame["stats"].get("loss", [None])[0]) is not None}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any
 
 from monitorkit.formats import INCIDENT_FORMAT, INCIDENT_VERSION, INCIDENTS, check_header
 from monitorkit.report.load import find_record, lineage
+
+_LOST_THE_OTHERS = re.compile(r"^Dist(Backend|Network|Store)?Error\b|^RuntimeError\b.*(gloo/transport|NCCL|by peer)")
 
 
 def verdicts(dir: str | os.PathLike[str]) -> list[dict[str, Any]]:
@@ -72,15 +75,17 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def _verdict(folder: Path, ranks: list[dict[str, Any]]) -> dict[str, Any]:
-    first = min(ranks, key=lambda incident: incident["origin"]["position"])
+    # A rank that lost the others only echoes what happened to one of them.
+    witnesses = [incident for incident in ranks if not _LOST_THE_OTHERS.search(incident["cause"])]
+    raised = [incident for incident in witnesses if incident["rule"] is None]
+    first = min(raised or witnesses or ranks, key=lambda incident: incident["origin"]["position"])
     origin, world = first["origin"], first["world_size"]
-    # Gradients are shared, so a fault that all ranks saw at the same point is none's in particular.
-    is_alone = sum(incident["origin"]["position"] == origin["position"] for incident in ranks) == 1
-    rank = first["rank"] if is_alone else None
-
+    rank = _rank_at_fault(first, witnesses, raised) if world > 1 else first["rank"]
     lines = [first["cause"], origin["text"]]
-    if world > 1:
-        lines.append("Several ranks saw it at the same point." if rank is None else f"That was on rank {rank}.")
+    if world > 1 and not witnesses:
+        lines[1] = f"Rank {first['rank']} lost contact with another rank, whose own log has the cause."
+    elif world > 1:
+        lines.append("The evidence points to no rank in particular." if rank is None else f"That was on rank {rank}.")
     if len(ranks) < world:
         lines.append(f"Only {len(ranks)} of {world} ranks left a record of it.")
     for departure in origin["departures"][1:4]:
@@ -98,3 +103,13 @@ def _verdict(folder: Path, ranks: list[dict[str, Any]]) -> dict[str, Any]:
         "text": "\n".join(lines),
         "folder": str(folder),
     }
+
+
+def _rank_at_fault(first: dict[str, Any], witnesses: list[dict[str, Any]], raised: list[dict[str, Any]]) -> int | None:
+    if len(raised) == 1 and len(witnesses) == 1:
+        return first["rank"]
+    position = first["origin"]["position"]
+    # Gradients are shared, so a fault that several ranks saw at the same point is none's in particular.
+    is_alone = sum(incident["origin"]["position"] == position for incident in witnesses) == 1
+    is_in_own_batch = position[1:2] == [1]
+    return first["rank"] if is_alone and (is_in_own_batch or len(witnesses) == first["world_size"]) else None

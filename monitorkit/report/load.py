@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice, pairwise, takewhile
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -81,6 +81,7 @@ def find_record(path: Path) -> Path:
 def read_lines(record: Path, advance: Advance | None = None) -> Iterator[Line]:
     """The header, then every whole line. A kill or a full disk can tear a line, and only that line is lost."""
     checked = False
+    known: set[int] = set()  # a checkpoint that is saved twice, or a pass that is repeated, gives the same line again
     with record.open("rb") as file:
         while chunk := file.readlines(_CHUNK_BYTES):
             for text in chunk:
@@ -91,7 +92,8 @@ def read_lines(record: Path, advance: Advance | None = None) -> Iterator[Line]:
                 if not checked:
                     check_header(line, record, FORMAT, VERSION)
                     checked = True
-                if isinstance(line, dict):
+                if isinstance(line, dict) and not (line.get("type") == "values" and hash(text) in known):
+                    known.add(hash(text))
                     yield line
             if advance:
                 advance(sum(map(len, chunk)))
@@ -122,16 +124,16 @@ def entries(chain: list[tuple[Path, float]], advance: Advance | None = None) -> 
     for index, (record, end) in enumerate(chain):
         repeated = set().union(*repeats[index:])
         steps = {step for step, *_ in repeated}
-        for entry in _own_entries(record, advance):
+        for entry in _own_entries(record, advance, was_resumed=end < math.inf):
             if entry.step < end:
                 yield _without(entry, repeated) if entry.step in steps and isinstance(entry, Values) else entry
 
 
 def _repeats(record: Path, start: float) -> set[_Identity]:
-    """A resumed launch may report the step before its first once more, as when it repeats a validation."""
+    """A resumed launch may report earlier steps once more, as when it repeats a validation or a test."""
     return {
         (entry.step, entry.layout.monitor, stat, group)
-        for entry in takewhile(lambda entry: entry.step <= start, _own_entries(record))
+        for entry in _own_entries(record)
         if isinstance(entry, Values) and entry.step < start
         for stat, group, _ in entry.cells()
     }
@@ -149,12 +151,13 @@ def _without(values: Values, repeated: set[_Identity]) -> Values:
     return Values(step, layout, kept)
 
 
-def _own_entries(record: Path, advance: Advance | None = None) -> Iterator[Values | Firing]:
+def _own_entries(record: Path, advance: Advance | None = None, was_resumed: bool = False) -> Iterator[Values | Firing]:
+    """A period that an exception cut short is reported in full by the launch that resumes it."""
     layouts: dict[int, Layout] = {}
     for line in read_lines(record, advance):
         match line:
             case {"type": "values", "layout": int(id), "step": int(step), "values": list(columns)} if id in layouts:
-                if _fits(columns, layouts[id]):
+                if _fits(columns, layouts[id]) and not (was_resumed and line.get("cut_short")):
                     yield Values(step, layouts[id], columns)
             case {"type": "layout", "id": int(id), "monitor": str(name), "stats": list(stats), "groups": list(groups)}:
                 layouts[id] = Layout(name, stats, groups)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import median
 
-from monitorkit.report.evidence import Origin, Seen
+from monitorkit.report.evidence import Kind, Origin, Seen
 
 # A tensor has left its baseline when it is this many times as large. A baseline takes this many steps to know.
 _DEPARTURE = 3.0
@@ -17,24 +17,24 @@ _MOST_RANKED = 10
 def first_departure(seen: Sequence[Seen], step: int) -> Origin:
     if len({x.step for x in seen if x.step < step}) < _BASELINE_STEPS:
         return Origin("Too few steps were recorded for a baseline, so the evidence does not tell where it began.")
-    peaks: dict[tuple[str, str], dict[int, Seen]] = defaultdict(dict)
+    peaks: dict[object, dict[int, Seen]] = defaultdict(dict)
     for x in seen:
-        by_step = peaks[x.source, x.layer]
+        by_step = peaks[x.place]
         by_step[x.step] = max(by_step.get(x.step, x), x, key=lambda x: x.size)
     departures = [found for by_step in peaks.values() if (found := _departure(by_step, step))]
     if not departures:
         return Origin("No recorded layer left its baseline, so the evidence does not tell where it began.")
 
     # Gradients are noisy: a layer counts only if it got a fair part of the way that the furthest of its source did.
-    furthest = {x.source: max(factor for y, factor in departures if y.source == x.source) for x, _ in departures}
-    departures = sorted(pair for pair in departures if pair[1] >= furthest[pair[0].source] ** 0.5)
+    furthest = {kind: max((factor for x, factor in departures if x.kind is kind), default=0) for kind in Kind}
+    departures = sorted(pair for pair in departures if pair[1] >= furthest[pair[0].kind] ** 0.5)
     first, factor = departures[0]
     finding = f"{first.subject} left the baseline first, to reach {factor:.3g} times that at step {step}"
     origin = Origin.at(first, seen, _layer(first), finding)
     origin.departures = [
         {"layer": _layer(x), "source": x.source, "step": x.step, "factor": factor}
         for x, factor in departures
-        if x.source != "input" or x is first  # any other repeats some output
+        if x.kind is not Kind.INPUT or x is first  # any other repeats some output
     ][:_MOST_RANKED]
     return origin
 
@@ -61,4 +61,4 @@ def _baseline(past: list[float]) -> float:
 
 
 def _layer(x: Seen) -> str | None:
-    return None if x.source == "batch" else x.layer
+    return None if x.kind is Kind.BATCH else x.layer

@@ -1,6 +1,7 @@
 """Skipping an optimizer's step, so that neither the weights nor its state move."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from types import MethodType
 from typing import Any
 
@@ -10,51 +11,120 @@ from torch.optim import Optimizer
 
 from monitorkit import compat
 from monitorkit.devices import move
+from monitorkit.patching import patched
+from monitorkit.rules.backups import weights_of
+
+# The names under which sharpness-aware optimizers offer the two halves of their step.
+_HALVES = (("first_step", "second_step"), ("ascent_step", "descent_step"))
+# Whether an unknown optimizer evaluates twice shows in its first step. Up to this size, that step is backed up in case.
+_MOST_BYTES_IN_CASE = 256 << 20
 
 
 class _Skipped(Exception):
-    """Leaves `optimizer.step` from within the closure, before it has updated anything."""
+    """Leaves `optimizer.step` from within the closure."""
 
     def __init__(self, loss: Any) -> None:
         self.loss = loss
 
 
 class Gate:
-    """A wrapper of `optimizer.step` that asks for a verdict once the gradients are final.
+    """A wrapper of `optimizer.step` that asks for a verdict whenever the gradients are final.
 
     A fused optimizer gets a verdict that is on the device as the overflow flag that it already obeys. Any other step
     is left before it updates anything. Either way this happens after a GradScaler has looked at the gradients, so its
-    scale moves as ever.
+    scale moves as ever. An optimizer that moves the weights between two evaluations, as SAM does, gets them put back.
+
+    Args:
+        wrappers: Objects that stand for the optimizer in the user's code, and have its class's methods.
+        on_skip: Is told of each step that was left, and whether the weights are as they were before it.
+        may_skip: Without it, the gate only tells of the steps by asking.
     """
 
-    def __init__(self, optimizer: Optimizer, verdict: Callable[[], Tensor | bool], on_skip: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        wrappers: Sequence[object],
+        verdict: Callable[[], Tensor | bool],
+        on_skip: Callable[[bool], None],
+        may_skip: bool,
+    ) -> None:
         self._optimizer = optimizer
         self._verdict = verdict
-        self._replaced = vars(optimizer).get("step")
-        step = optimizer.step
+        self._on_skip = on_skip
+        self._may_skip = may_skip
+        self._patches = ExitStack()
+        self._is_inside = self._is_dropped = False
+        self._evaluations = 0
+        self._backup: list[Tensor] | None = None
+        self._evaluates_twice = False
+        self._is_known = type(optimizer).step.__module__.startswith("torch.")
+        self._patches.enter_context(patched(optimizer, "step", self._gated_step(optimizer.step)))
+        for first, second in (names for names in _HALVES if hasattr(optimizer, names[0])):
+            self._evaluates_twice = True
+            for holder in (optimizer, *wrappers):
+                for name in (first, second):
+                    half = self._gated_half(getattr(holder, name), is_first=name == first)
+                    self._patches.enter_context(patched(holder, name, half))
 
+    def _gated_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
         def gated(optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+            if self._is_inside:
+                return step(**kwargs) if closure is None else step(closure=closure, **kwargs)
             scaler_flag = vars(optimizer).get("found_inf")
+            self._begin()
+            self._is_inside = True
             try:
                 if closure is None:
                     self._decide(None)
-                    return step(**kwargs)
-                return step(closure=lambda: self._decide(closure()), **kwargs)
+                    loss = step(**kwargs)
+                else:
+                    loss = step(closure=lambda: self._decide(closure()), **kwargs)
+                self._is_known = True
+                return loss
             except _Skipped as skipped:
-                on_skip()
+                self._undo()
                 return skipped.loss
             finally:
+                self._is_inside, self._backup = False, None
                 if scaler_flag is None:  # the scaler removes its own
                     vars(optimizer).pop("found_inf", None)
 
         # A scheduler that is made later wraps `step` in turn, and expects a method with the earlier wrappers' marks.
         vars(gated).update(vars(step))
         vars(gated).pop("__wrapped__", None)
-        vars(optimizer)["step"] = self._gated = MethodType(gated, optimizer)
+        return MethodType(gated, self._optimizer)
+
+    def _gated_half(self, half: Callable[..., Any], is_first: bool) -> Callable[..., Any]:
+        def gated(*args: Any, **kwargs: Any) -> Any:
+            if self._is_inside:
+                return half(*args, **kwargs)
+            if is_first:
+                self._begin()
+            self._is_inside = True
+            try:
+                if not self._is_dropped:
+                    self._decide(None)
+                    return half(*args, **kwargs)
+            except _Skipped:
+                self._undo()
+            finally:
+                self._is_inside, self._backup = False, self._backup if is_first else None
+            return self._optimizer.zero_grad()  # which callers leave to these methods
+
+        return gated
+
+    def _begin(self) -> None:
+        self._evaluations, self._is_dropped = 0, False
+        if self._may_skip and (self._evaluates_twice or not self._is_known):
+            weights = weights_of(self._optimizer)
+            if self._evaluates_twice or sum(tensor.nbytes for tensor in weights) <= _MOST_BYTES_IN_CASE:
+                self._backup = [tensor.clone() for tensor in weights]
 
     def _decide(self, loss: Any) -> Any:
+        self._evaluations += 1
+        self._evaluates_twice |= self._evaluations > 1
         skip = self._verdict()
-        if isinstance(skip, Tensor) and self._obeys_flag():
+        if isinstance(skip, Tensor) and not self._evaluates_twice and self._obeys_flag():
             flag = move(skip.float(), self._optimizer.param_groups[0]["params"][0].device)
             attributes = vars(self._optimizer)
             attributes["found_inf"] = (
@@ -63,6 +133,14 @@ class Gate:
         elif skip:
             raise _Skipped(loss)
         return loss
+
+    def _undo(self) -> None:
+        self._is_dropped = True
+        weights, backup = weights_of(self._optimizer), self._backup or []
+        can_restore = len(backup) == len(weights)
+        if self._evaluates_twice and can_restore:
+            compat.foreach("copy_", weights, backup)
+        self._on_skip(can_restore or self._evaluations == 1)
 
     def _obeys_flag(self) -> bool:
         """A fused step creates missing state even when it is skipped, and fused SGD leaves that uninitialised."""
@@ -74,9 +152,5 @@ class Gate:
         return all(optimizer.state.get(p) or p.grad is None for group in stateful for p in group["params"])
 
     def remove(self) -> None:
-        self._verdict = lambda: False  # in case something has wrapped the gate, which then has to stay
-        attributes = vars(self._optimizer)
-        if attributes.get("step") is self._gated:
-            del attributes["step"]
-            if self._replaced is not None:
-                attributes["step"] = self._replaced
+        self._verdict, self._may_skip = lambda: False, False  # in case something has wrapped the gate, which then stays
+        self._patches.close()

@@ -12,8 +12,11 @@ from torch import Tensor
 
 from monitorkit.config.rule import RuleSpec
 from monitorkit.devices import upload
-from monitorkit.stats.history import Baseline, History
+from monitorkit.stats.history import Baseline, History, Peaks
 from monitorkit.stats.summary import Reading
+
+# With `above_peak`, a reading this many times the usual one is corrupt, however often it comes.
+_CORRUPT = 1e5
 
 
 class Verdict(NamedTuple):
@@ -75,6 +78,7 @@ class Rule:
         self.own_history = history if kind in ("ratio", "zscore") else None
         # The finite readings that have fired in a row, which may turn out to be the new level.
         self._held = History(len(groups), self.own_history.window) if self.own_history else None
+        self._peaks = None if spec.above_peak is None else Peaks(len(groups))
 
     def test(self, plain: Reading, step: int, overflowed: Any, tested: Reading | None = None) -> Verdict:
         """Changes no state.
@@ -97,7 +101,10 @@ class Rule:
             broken = broken | (tested.known & (abs(tested.value) == np.inf))
         offends = broken
         if spec.above is not None:
-            offends = offends | (tested.known & (tested.value > spec.above))
+            is_above = tested.known & (tested.value > spec.above)
+            if self._peaks is not None:
+                is_above = is_above & (plain.value > _beside(plain, spec.above_peak * self._peaks.value))
+            offends = offends | is_above
         if spec.below is not None:
             offends = offends | (tested.known & (tested.value < spec.below))
         offends = offends & watched
@@ -117,17 +124,19 @@ class Rule:
         gains = (limit / plain.value) ** (1 / self._degree)
         return (torch if isinstance(gains, Tensor) else np).where(clipped, gains, 1.0).min()
 
-    def update(self, plain: Reading, tested: Reading, verdict: Verdict) -> Outcome | None:
+    def update(self, plain: Reading, tested: Reading, verdict: Verdict, step: int) -> Outcome | None:
         """Moves the state on by a reading on the host, unless a GradScaler has overflowed."""
         self._streak = (self._streak + 1) * verdict.crosses
-        level_changed = self._remember(plain, verdict)
+        level_changed = self._remember(plain, verdict, is_armed=step >= self.spec.after)
         self._skips_in_a_row = self._skips_in_a_row + 1 if verdict.skips and not level_changed else 0
         if not verdict.fires.any():
             return None
         self.firings += 1
         group = self._furthest(tested, verdict)
         value = tested.value[group] if np.isfinite(plain.value[group]) else plain.value[group]
-        exhausted = self._skips_in_a_row >= self.spec.max_consecutive
+        # A run of skips that is mostly finite may yet turn out to be a new level.
+        may_be_level = self._held is not None and 2 * self._held.pushed.max() > self._skips_in_a_row
+        exhausted = self._skips_in_a_row >= self.spec.max_consecutive and not may_be_level
         return Outcome(group, float(value), bool(verdict.skips), level_changed, exhausted)
 
     def _furthest(self, tested: Reading, verdict: Verdict) -> int:
@@ -136,32 +145,52 @@ class Rule:
         excess = np.where(verdict.broken, np.inf, np.maximum(tested.value - above, below - tested.value))
         return int(np.where(verdict.fires, excess, -np.inf).argmax())
 
-    def _remember(self, plain: Reading, verdict: Verdict) -> bool:
+    def _remember(self, plain: Reading, verdict: Verdict, is_armed: bool) -> bool:
         """Keeps what crossed out of the history, so that one spike cannot hide the next, until it proves to last."""
+        is_finite = plain.known & ~verdict.broken
+        is_corrupt = is_finite & self._is_corrupt(plain)
+        accepted = is_finite & ~verdict.crosses & ~is_corrupt
+        if self._peaks is not None:
+            self._peaks.push(plain.value[:, None], accepted)
         if self.own_history is None or self._held is None:
             return False
-        self.own_history.push(Reading(plain.value, plain.known & ~verdict.crosses))
-        outliers = verdict.fires & ~verdict.broken
+        self.own_history.push(Reading(plain.value, accepted))
+        # Until the rule is armed every reading reaches the weights, so whatever lasts is the level.
+        outliers = verdict.fires & is_finite & ~is_corrupt if is_armed else is_corrupt
         if not (outliers.any() or self._held.pushed.any()):
             return False
-        self._held.clear(~outliers)
+        self._held.clear(~(outliers | verdict.fires))
         self._held.push(Reading(plain.value, outliers))
         lasting = self._held.pushed >= self.spec.max_consecutive
         self.own_history.adopt(self._held, lasting)
+        if self._peaks is not None:
+            self._peaks.push(self._held.ring, lasting)
         self._held.clear(lasting)
         self._streak[lasting] = 0
         return bool(lasting.any())
 
+    def _is_corrupt(self, plain: Reading) -> Any:
+        if self._peaks is None:
+            return np.False_
+        peak = self._peaks.value
+        usual = peak if self.own_history is None else np.minimum(peak, self.own_history.ema)
+        return (usual > 0) & (plain.value > np.maximum(_CORRUPT * usual, self.spec.above_peak * peak))
+
     def state_dict(self) -> dict[str, object]:
-        counts = {"count": self.firings, "streak": self._streak, "skips_in_a_row": self._skips_in_a_row}
+        arrays = {"count": self.firings, "streak": self._streak, "skips_in_a_row": self._skips_in_a_row}
+        arrays |= {"peaks": self._peaks.largest} if self._peaks else {}
         held = self._held.state_dict() if self._held else None
-        return {**{name: torch.tensor(count, device="cpu") for name, count in counts.items()}, "held": held}
+        return {**{name: torch.tensor(array, device="cpu") for name, array in arrays.items()}, "held": held}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.firings, self._skips_in_a_row = int(state["count"]), int(state["skips_in_a_row"])
         self._streak = np.array(state["streak"].tolist())
         if self._held and state["held"]:
             self._held.load_state_dict(state["held"])
+        if self._peaks and "peaks" in state:
+            self._peaks.largest = np.array(state["peaks"].tolist())
+        elif self._peaks and self._history:  # it was saved without `above_peak`
+            self._peaks.push(self._history.ring, np.ones(len(self._streak), dtype=bool))
 
 
 def _beside(reading: Reading, array: np.ndarray) -> Any:

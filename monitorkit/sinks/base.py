@@ -97,6 +97,9 @@ class Sink:
     def link_incident(self, folder: Path, text: str) -> None:
         """Is told of an incident that has been written."""
 
+    def note_interruption(self) -> None:
+        """Is told that the reports which follow are of periods that an exception has cut short."""
+
     def close(self) -> None:
         """Called when that `fit`, `validate`, `test` or `predict` ends."""
 

@@ -14,20 +14,30 @@ from rich.text import Text
 from tqdm import tqdm
 
 from monitorkit.errors import plural
-from monitorkit.messages import log
+from monitorkit.messages import abandon, log
 from monitorkit.sinks.base import Cell, Histogram, Report, Sink
 
 MOST_ROWS = 60
 
 _BARS = " ▁▂▃▄▅▆▇█"
+_ASCII_BARS = str.maketrans(_BARS, " .:-=+*#@")
 
 Row = list[str | float | None]
 
 
 def show(renderable: RenderableType) -> None:
-    """Prints above either of Lightning's progress bars: the rich one shares this console."""
-    with tqdm.external_write_mode():
-        get_console().print(renderable, soft_wrap=isinstance(renderable, Text))
+    """Prints above either of Lightning's progress bars: the rich one shares this console. It never raises."""
+    console = get_console()
+    # Left to write by itself, rich ends the process on a closed pipe.
+    with suppress(OSError, ValueError), tqdm.external_write_mode():
+        with console.capture() as capture:
+            console.print(renderable, soft_wrap=isinstance(renderable, Text))
+        text = capture.get().translate(_ASCII_BARS) if console.options.ascii_only else capture.get()
+        try:
+            console.file.write(text.encode(console.encoding, "backslashreplace").decode(console.encoding))
+            console.file.flush()
+        except BrokenPipeError:
+            abandon(console.file)
 
 
 class ConsoleLog(logging.Handler):
@@ -51,15 +61,12 @@ class ConsoleLog(logging.Handler):
         log.propagate = self._before[1]
 
     def emit(self, record: logging.LogRecord) -> None:
-        try:
-            if self._shows:
-                style = "yellow" if record.levelno >= logging.WARNING else "cyan"
-                show(Text.assemble(("monitorkit: ", f"bold {style}"), record.getMessage()))
-        except OSError:
-            self.handleError(record)
+        if self._shows:
+            style = "yellow" if record.levelno >= logging.WARNING else "cyan"
+            show(Text.assemble(("monitorkit: ", f"bold {style}"), record.getMessage()))
         with suppress(OSError):  # a full disk may be the very thing that is being reported
             self._file.parent.mkdir(parents=True, exist_ok=True)
-            with self._file.open("a", encoding="utf-8") as file:
+            with self._file.open("a", encoding="utf-8", errors="backslashreplace") as file:
                 file.write(self.format(record) + "\n")
         for handler in logging.getLogger().handlers if self._before[1] else ():
             if record.levelno >= handler.level and not _prints(handler):

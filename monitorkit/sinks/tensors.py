@@ -1,6 +1,7 @@
 """Per-channel vectors and features: safetensors files, and the latest vectors in memory."""
 
 import re
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from monitorkit.errors import suggest
 from monitorkit.formats import TENSOR_FILE_VERSION, write_whole
 from monitorkit.sinks.base import Report, Sink
 
+_LONGEST_NAME = 220  # bytes, of the 255 that file systems allow
 ByLayer = dict[str, dict[str, Tensor]]
 
 
@@ -21,6 +23,7 @@ class TensorFiles(Sink):
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._owners: dict[str, str] = {}  # the label of each file, by its name in a file system that ignores case
 
     def write(self, reports: Sequence[Report]) -> None:
         for report in reports:
@@ -31,9 +34,15 @@ class TensorFiles(Sink):
                     "format": f"monitorkit-{job.spec.kind}",
                     "version": TENSOR_FILE_VERSION,
                     "step": report.step,
+                    "label": job.label,
                 }
-                path = self._folder / job.spec.kind / (re.sub(r"[^\w.-]", "_", job.label) + ".safetensors")
+                path = self._folder / job.spec.kind / f"{self._name(job.label)}.safetensors"
                 write_whole(path, save(tensors, {key: str(value) for key, value in metadata.items()}))
+
+    def _name(self, label: str) -> str:
+        name = re.sub(r"[^\w.-]", "_", label).encode()[:_LONGEST_NAME].decode(errors="ignore")
+        is_free = self._owners.setdefault(name.casefold(), label) == label
+        return name if is_free else f"{name}-{zlib.crc32(label.encode()):08x}"
 
 
 class ChannelStore(Sink):

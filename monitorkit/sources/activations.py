@@ -32,7 +32,7 @@ class TappedSource(Source):
         super().__init__(context)
         self._taps: dict[str | None, dict[object, Attachable]] = {}  # by stage
         self._attached: Collection[Attachable] = ()
-        self._listeners: dict[Channel, list[tuple[Listener, Tensor | None]]] = {}  # each with its mask
+        self._listeners: dict[Channel, dict[Listener, Tensor | None]] = {}  # each with its mask
         self._heard: dict[Channel, set[Layer]] = {}
         self._is_timed = False
         context.cleanup.callback(self.stop_listening)
@@ -42,12 +42,9 @@ class TappedSource(Source):
             self.context.cleanup.enter_context(compat.compiler_sees_hooks())
         return self._taps.setdefault(stage, {})
 
-    def listen(self, listener: Listener, batch: Any, stage: str | None, n: int) -> None:
+    def listen(self, listener: Listener, stage: str | None, n: int) -> None:
         probe = listener.probe
-        mask = pick(batch, parse_path(probe.mask)) if probe.mask else None
-        if probe.mask and mask is None:
-            raise KeyError(f"the batch has no tensor at `mask: {probe.mask}`")
-        self._listeners.setdefault((probe.source, probe.select), []).append((listener, mask))
+        self._listeners.setdefault((probe.source, probe.select), {})[listener] = None
         self._is_timed = stage == "train" and self.context.stopwatch.is_on
         if not self._attached:
             # All of the stage's taps, due or not: a compiled model then needs two graphs, not one per set of monitors.
@@ -55,15 +52,23 @@ class TappedSource(Source):
             for tap in self._attached:
                 tap.attach()
 
+    def see_batch(self, batch: Any) -> None:
+        for masks in self._listeners.values():
+            for listener in [listener for listener in masks if listener.probe.mask]:
+                masks[listener] = pick(batch, parse_path(listener.probe.mask))
+                if masks[listener] is None:
+                    del masks[listener]
+                    listener.fail_all(KeyError(f"the batch has no tensor at `mask: {listener.probe.mask}`"))
+
     def stop_listening(self) -> None:
         for tap in self._attached:
             tap.detach()
         self._attached = ()
         self._listeners.clear()
 
-    def _silent_layers(self, job: Job, channels: Sequence[Channel]) -> str:
+    def _silent_layers(self, layers: Sequence[Layer], channels: Sequence[Channel]) -> str:
         heard = set().union(*(self._heard.get(channel, ()) for channel in channels))
-        return abridge([layer.name for layer in job.own_read.layers if layer not in heard], 8)
+        return abridge([layer.name for layer in layers if layer not in heard], 8)
 
 
 class Activations(TappedSource):
@@ -72,6 +77,7 @@ class Activations(TappedSource):
     def __init__(self, context: Sources) -> None:
         super().__init__(context)
         self._factor: Tensor | None = None
+        self._in_loss_backward = False
 
     def prepare(self, job: Job, probe: Probe, fields: Collection[str], layers: Sequence[Layer]) -> None:
         taps, channel = self._taps_of(job.hook.stage), (probe.source, probe.select)
@@ -81,19 +87,29 @@ class Activations(TappedSource):
                 on_tensor = partial(self._on_tensor, channel, layer, heard)
                 taps[channel, layer] = Tap(layer.owner, probe.source, parse_path(probe.select), on_tensor)
 
-    def listen(self, listener: Listener, batch: Any, stage: str | None, n: int) -> None:
-        super().listen(listener, batch, stage, n)
-        self._factor = None
+    def listen(self, listener: Listener, stage: str | None, n: int) -> None:
+        super().listen(listener, stage, n)
+        self._factor, self._in_loss_backward = None, False
+
+    def on_before_backward(self, *_: object) -> None:
+        self._in_loss_backward = True
+
+    def on_after_backward(self) -> None:
+        self._in_loss_backward = False
 
     def on_before_optimizer_step(self, *_: object) -> None:
         self._factor = None  # a scaler moves its scale after each step
 
     def _on_tensor(self, channel: Channel, layer: Layer, heard: set[Layer], tensor: Tensor) -> None:
-        start = timing.clock()
-        for listener, mask in self._listeners.get(channel, ()):
+        is_gradient = channel[0] == "output_grad"
+        # A gradient penalty or an adversarial attack differentiates something else than the loss.
+        if is_gradient and not (self._in_loss_backward or (self.context.loop.is_manual and compat.in_plain_backward())):
+            return
+        start = timing.clock() if self._is_timed else 0.0
+        for listener, mask in self._listeners.get(channel, {}).items():
             if layer in listener.memberships:
                 heard.add(layer)
-                factor = self._gradient_factor() if channel[0] == "output_grad" else None
+                factor = self._gradient_factor() if is_gradient else None
                 if tensor.is_nested:  # the padding is gone already
                     listener.offer(layer, torch.cat(tensor.detach().unbind()), factor)
                 else:
@@ -114,7 +130,7 @@ class Activations(TappedSource):
 
     def why_silent(self, job: Job) -> str | None:
         spec = job.spec
-        if silent := self._silent_layers(job, [(spec.source, select) for select in spec.select]):
+        if silent := self._silent_layers(job.own_read.layers, [(spec.source, select) for select in spec.select]):
             here = " on this rank" * (self.context.topology.world > 1)
             return (
                 f"Monitor {spec.name} got no {spec.source} from {silent} in its first reading: "
@@ -126,11 +142,24 @@ class Activations(TappedSource):
 class Batches(Source):
     """The batch, read as it arrives: the step may change it."""
 
-    def listen(self, listener: Listener, batch: Any, stage: str | None, n: int) -> None:
-        (whole,) = listener.memberships
-        for _, tensor in tensors_in(batch):
-            if tensor.is_floating_point():
-                listener.offer(whole, tensor)
+    def __init__(self, context: Sources) -> None:
+        super().__init__(context)
+        self._listeners: list[Listener] = []
+
+    def listen(self, listener: Listener, stage: str | None, n: int) -> None:
+        self._listeners.append(listener)
+
+    def see_batch(self, batch: Any) -> None:
+        for listener in self._listeners:
+            try:
+                for _, tensor in tensors_in(batch):
+                    if tensor.is_floating_point() or tensor.is_complex():
+                        listener.offer(next(iter(listener.memberships)), tensor)
+            except Exception as error:
+                listener.fail_all(error)
+
+    def stop_listening(self) -> None:
+        self._listeners.clear()
 
     def why_empty(self, hook: str) -> str:
         return "the batch holds no floating-point tensor"

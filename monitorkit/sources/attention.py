@@ -14,11 +14,12 @@ from monitorkit import compat
 from monitorkit.catalog import SOURCES
 from monitorkit.devices import move, plain_math
 from monitorkit.kernels.attention import Attention, per_query
+from monitorkit.messages import log
 from monitorkit.plan.job import Job, Probe
 from monitorkit.plan.layers import Layer
+from monitorkit.plan.roles import is_attention
 from monitorkit.sources import timing
 from monitorkit.sources.activations import TappedSource
-from monitorkit.sources.taps import Inert
 
 # Takes a way to get the calls, so that whatever goes wrong in working them out is the listener's to report.
 OnCalls = Callable[[Callable[[], Iterator[Attention]]], None]
@@ -36,8 +37,8 @@ class AttentionScores(TappedSource):
     def _on_calls(self, layer: Layer, calls: Callable[[], Iterator[Attention]]) -> None:
         listeners = []
         for stat in SOURCES["attention"].own_stats:
-            due = self._listeners.get(("attention", stat), ())
-            listeners += [(stat, listener, mask) for listener, mask in due if layer in listener.memberships]
+            due = self._listeners.get(("attention", stat), {})
+            listeners += [(stat, listener, mask) for listener, mask in due.items() if layer in listener.memberships]
         if not listeners:
             return
         start = timing.clock()
@@ -58,7 +59,13 @@ class AttentionScores(TappedSource):
         return None
 
     def why_silent(self, job: Job) -> str | None:
-        if silent := self._silent_layers(job, [_HEARD]):
+        """Where `@attention` has fallen back on blocks, most have none by design."""
+        layers = job.own_read.layers
+        if [pattern.pattern for pattern in job.spec.layers] == ["@attention"]:
+            layers = [layer for layer in layers if is_attention(layer.owner)]
+            if not layers and not self._heard.get(_HEARD):
+                log.info("Monitor %s found no attention in this model.", job.spec.name)
+        if silent := self._silent_layers(layers, [_HEARD]):
             return (
                 f"Monitor {job.spec.name} saw no attention in {silent}. It sees nn.MultiheadAttention and "
                 "F.scaled_dot_product_attention outside compiled code: load Hugging Face models with "
@@ -82,8 +89,8 @@ class AttentionTap:
         self._on_calls = on_calls
         self._modes: list[_WatchAttention] = []
         self._hooks = [
-            compat.ModuleHook(module, _Hook(self._enter), is_pre=True),
-            compat.ModuleHook(module, _Hook(self._leave), is_pre=False, always_call=True),
+            compat.ModuleHook(module, compat.EagerHook(self._enter), is_pre=True),
+            compat.ModuleHook(module, compat.EagerHook(self._leave), is_pre=False, always_call=True),
         ]
 
     def attach(self) -> None:
@@ -112,20 +119,6 @@ class AttentionTap:
     def _notify(self, calls: Callable[[], Iterator[Attention]]) -> None:
         with compat.outside_dispatch_modes():
             self._on_calls(calls)
-
-
-class _Hook:
-    """A hook that does nothing in compiled code, which cannot be listened to, or in a copy of the model."""
-
-    def __init__(self, function: Callable[..., None]) -> None:
-        self._function = function
-
-    def __call__(self, *args: Any) -> None:
-        if not torch.compiler.is_compiling():
-            self._function(*args)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Inert, ()
 
 
 class _WatchAttention(TorchFunctionMode):

@@ -47,6 +47,8 @@ class Listener(Protocol):
 
     def fail(self, layer: Layer, error: Exception) -> None: ...
 
+    def fail_all(self, error: Exception) -> None: ...
+
 
 class Source:
     """Where some tensors are. A source of your own sets `layers` and `hooks`, and implements `read`.
@@ -87,8 +89,11 @@ class Source:
     def prepare(self, job: Job, probe: Probe, fields: Collection[str], layers: Sequence[Layer]) -> None:
         """Called once for each read of the plan."""
 
-    def listen(self, listener: Listener, batch: Any, stage: str | None, n: int) -> None:
+    def listen(self, listener: Listener, stage: str | None, n: int) -> None:
         """Called as a batch starts, for each reducer that is due within it."""
+
+    def see_batch(self, batch: Any) -> None:
+        """Called with that batch, after `listen`. A step that fetches its own may have several."""
 
     def stop_listening(self) -> None:
         """Called as that batch ends, before its last hook is read."""

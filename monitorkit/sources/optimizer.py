@@ -30,7 +30,7 @@ class Updates(Source):
         self._negated: dict[Layer, Tensor] = {}  # the copies, to which the new weights have yet to be added
         self._updates: dict[Layer, Tensor] = {}
 
-    def listen(self, listener: Listener, batch: Any, stage: str | None, n: int) -> None:
+    def listen(self, listener: Listener, stage: str | None, n: int) -> None:
         self._wanted |= dict.fromkeys(listener.memberships)
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
@@ -115,20 +115,23 @@ class AdamRatio(Gradients):
                         ratios[state.position] = ratio
                     yield Tensors(ratios, factor)
 
-    def _adam_states(
-        self, parameters: Sequence[Tensor | None], gradients: Sequence[Tensor | None]
-    ) -> Iterator[_AdamState]:
+    def _adam_states(self, parameters: Sequence[Tensor | None], gradients: Sequence[Any]) -> Iterator[_AdamState]:
         groups = {id(p): group for opt in self.optimizers for group in opt.param_groups for p in group["params"]}
         for position, (parameter, gradient) in enumerate(zip(parameters, gradients, strict=True)):
             state, group = _state_of(self.optimizers, parameter), groups.get(id(parameter), {})
-            if gradient is not None and "exp_avg_sq" in state and "betas" in group and "eps" in group:
-                step = state.get("step", group.get("step"))
-                yield _AdamState(position, gradient, state["exp_avg_sq"], step, group["betas"][1], group["eps"])
+            moment, step = state.get("exp_avg_sq", ()), state.get("step", group.get("step"))
+            betas, eps = group.get("betas", ()), group.get("eps", ())
+            # Other optimizers use these names too, for moments that are factored, quantised or per tensor.
+            is_per_element = isinstance(moment, Tensor) and gradient is not None and moment.shape == gradient.shape
+            has_settings = isinstance(betas, Sequence) and len(betas) == 2 and isinstance(eps, float | int)
+            if is_per_element and has_settings and step is not None and moment.is_floating_point():
+                yield _AdamState(position, gradient, moment, step, betas[1], eps)
 
     def why_empty(self, hook: str) -> str:
+        names = " or ".join(dict.fromkeys(type(optimizer).__name__ for optimizer in self.optimizers))
         return (
-            "it needs Adam's `exp_avg_sq`, which exists from the first step that is not skipped, "
-            "and gradients that are still there when the batch ends"
+            f"{names} had no state like Adam's. It needs Adam's `exp_avg_sq`, which exists from the first step "
+            "that is not skipped, and gradients that are still there when the batch ends"
         )
 
 

@@ -1,12 +1,14 @@
 """Finding the tensor that `select` or `mask` names. Compiled models trace this code, so it stays plain: no `A | B`."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
 
 Path = tuple[int | str, ...]
+EVERY: Path = ("*",)
+_DEEPEST = 16  # a batch object may refer back to itself
 
 
 def parse_path(text: str | None) -> Path | None:
@@ -43,18 +45,46 @@ def pick(value: Any, path: Path | None) -> Tensor | None:
         elif isinstance(step, int):
             entries = [value] if isinstance(value, Tensor) else _entries(value)
             value = entries[step] if -len(entries) <= step < len(entries) else None
-        else:
+        elif hasattr(value, step) or not hasattr(value, "to_dict"):
             value = getattr(value, step, None)
+        else:
+            value = value.to_dict().get(step)
     return value if isinstance(value, Tensor) else pick(value, None)
 
 
-def tensors_in(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Tensor]]:
-    """Every tensor in a nested batch, with its keys or indices."""
+def pick_every(value: Any) -> list[Tensor]:
+    """Every floating or complex tensor."""
     if isinstance(value, Tensor):
-        yield path, value
-    entries = _entries(value)
-    for name, entry in zip(value if isinstance(value, Mapping) else range(len(entries)), entries, strict=True):
-        yield from tensors_in(entry, (*path, str(name)))
+        return [value] if value.is_floating_point() or value.is_complex() else []
+    found = []
+    for entry in value if type(value) is tuple else _entries(value):
+        found += pick_every(entry)
+    return found
+
+
+def entries_in(batch: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """A nested batch and everything in it, each with its names or indices."""
+    yield path, batch
+    if len(path) < _DEEPEST and not isinstance(batch, Tensor):
+        for name, entry in _named_entries(batch):
+            yield from entries_in(entry, (*path, str(name)))
+
+
+def tensors_in(batch: Any) -> Iterator[tuple[tuple[str, ...], Tensor]]:
+    return ((path, entry) for path, entry in entries_in(batch) if isinstance(entry, Tensor))
+
+
+def _named_entries(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, (tuple, list)):
+        return enumerate(value)
+    if _is_dataclass(value):
+        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    if hasattr(type(value), "to_dict"):  # a graph library's batch
+        return value.to_dict().items()
+    # Whatever else can be moved to a device holds tensors.
+    return getattr(value, "__dict__", {}).items() if hasattr(type(value), "to") else ()
 
 
 def pick_argument(

@@ -41,7 +41,7 @@ class RunFacts(Source):
             watch.is_on = True
             context.cleanup.enter_context(context.loop.watching_fetches(watch.before_fetch))
 
-    def listen(self, listener: Listener, batch: Any, stage: str | None, n: int) -> None:
+    def listen(self, listener: Listener, stage: str | None, n: int) -> None:
         if n != self._window:
             self._window, self._loss, self._noted = n, Average([]), {}
         self._awaits_loss |= "loss" in listener.fields
@@ -99,7 +99,7 @@ class Metrics(Source):
             self._is_watching = True
             self.context.cleanup.enter_context(self.context.loop.watching_metrics(self._on_log))
 
-    def listen(self, listener: Listener, batch: Any, stage: str | None, n: int) -> None:
+    def listen(self, listener: Listener, stage: str | None, n: int) -> None:
         self._wanted.add(listener.probe.select)
         self._stage = stage
         if stage != "train" or self._logged.get(stage, (None,))[0] != n:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from monitorkit import compat
-from monitorkit.sources.picking import Path, pick, pick_argument, replaced
+from monitorkit.sources.picking import EVERY, Path, pick, pick_argument, pick_every, replaced
 
 _TAPS: "WeakValueDictionary[int, Tap]" = WeakValueDictionary()
 _IDS = itertools.count()
@@ -30,11 +30,11 @@ class Tap:
 
     def __init__(self, module: nn.Module, source: str, path: Path | None, listener: Callable[[Tensor], None]) -> None:
         self._module = module
-        self._source = source
+        self._is_input, self._is_gradient = source == "input", source == "output_grad"
         self._path = path
         self._listener = listener
-        self._names = argument_names(module) if source == "input" else ()
-        self._hook = compat.ModuleHook(module, self, is_pre=source == "input")
+        self._names = argument_names(module) if self._is_input else ()
+        self._hook = compat.ModuleHook(module, self, is_pre=self._is_input)
         self._gradient_hooks: list[RemovableHandle] = []
         key = next(_IDS)
         with torch.inference_mode(False):
@@ -51,35 +51,51 @@ class Tap:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A model that is copied or pickled in the middle of a due batch takes its hooks along.
-        return Inert, ()
+        return compat.Inert, ()
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], last: Any) -> Any:
-        is_input = self._source == "input"
-        tensor = pick_argument(args, last, self._names, self._path) if is_input else pick(last, self._path)
-        if tensor is None or (self._source == "output_grad" and not tensor.requires_grad):
-            return None
-        if torch.compiler.is_compiling():
-            if self._source == "output_grad":
-                return replaced(last, tensor, _ListenToGradient.apply(tensor, self._token))
-            _listen(tensor.detach(), self._token)
-        elif module is not self._module:
-            pass  # a shallow copy shares the original's hooks
-        elif self._source == "output_grad":
-            self._hook_gradient(tensor)
+        if self._path == EVERY:
+            tensors = pick_every((args, last) if self._is_input else last)
         else:
-            self.notify(tensor)
+            tensor = pick_argument(args, last, self._names, self._path) if self._is_input else pick(last, self._path)
+            tensors = [] if tensor is None else [tensor]
+        if torch.compiler.is_compiling():
+            return self._trace(tensors, last)
+        if module is self._module:  # a shallow copy shares the original's hooks
+            self._take(tensors)
         return None
+
+    def _trace(self, tensors: list[Tensor], output: Any) -> Any:
+        for tensor in tensors:
+            if not self._is_gradient:
+                _listen(tensor.detach(), self._token)
+            elif tensor.requires_grad:
+                output = replaced(output, tensor, _ListenToGradient.apply(tensor, self._token))
+        return output if self._is_gradient else None
 
     # The compiler may pass over a hook's own frame, and would then take up the frames that it calls.
     @torch.compiler.disable
+    def _take(self, tensors: list[Tensor]) -> None:
+        if self._path == EVERY and compat.in_func_transform():
+            with compat.outside_func_transforms(tensors) as tensors:
+                self._take_plain(tensors)
+        else:
+            self._take_plain(tensors)
+
+    def _take_plain(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            if not self._is_gradient:
+                self.notify(tensor)
+            elif tensor.requires_grad:
+                self._hook_gradient(tensor)
+
     def notify(self, tensor: Tensor) -> None:
         # A forward that runs during backward is a checkpoint's recomputation, and has been counted.
-        if self._source == "output_grad" or not compat.in_backward():
+        if self._is_gradient or not compat.in_backward():
             # Selective checkpointing must not take the listener's ops for the model's.
             with compat.outside_dispatch_modes():
                 self._listener(tensor)
 
-    @torch.compiler.disable
     def _hook_gradient(self, output: Tensor) -> None:
         is_seen = False
         shape = output.shape if not output.is_nested else ()
@@ -94,11 +110,13 @@ class Tap:
             if gradient is not None and not is_seen:
                 self.notify(gradient.reshape(shape))
 
-        self._gradient_hooks.append(output.register_hook(on_output))
+        handle = output.register_hook(on_output)
+        if output.is_leaf:  # any other's hooks end with the graph
+            self._gradient_hooks.append(handle)
         # An in-place op on a view, such as a Linear's output for a 3-D input, takes the view out of the graph.
         base = compat.view_base(output)
         if base is not None and base.grad_fn is not None and _is_reshape(output, base):
-            self._gradient_hooks.append(base.register_hook(on_base))
+            base.register_hook(on_base)
 
 
 def _is_reshape(view: Tensor, base: Tensor) -> bool:
@@ -108,18 +126,12 @@ def _is_reshape(view: Tensor, base: Tensor) -> bool:
 def argument_names(module: nn.Module) -> tuple[str, ...]:
     try:
         parameters = inspect.signature(module.forward).parameters.values()
-    except (TypeError, ValueError):
+    except (AttributeError, TypeError, ValueError):
         return ()
     return tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
 
 
-class Inert:
-    """What a hook becomes in a copy of the model."""
-
-    def __call__(self, *_: object) -> None:
-        return None
-
-
+@torch.compiler.disable
 def _deliver(tensor: Tensor, token: Tensor) -> None:
     if (tap := _TAPS.get(int(token))) is not None:
         tap.notify(tensor.detach())  # a new object: compiled code refills its buffers, and counts no in-place op

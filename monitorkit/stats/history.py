@@ -10,6 +10,7 @@ from monitorkit.stats.summary import Reading
 
 # Fewer readings than this are no baseline to compare with.
 _ENOUGH = 10
+_PEAK_RANK = 3
 _STATE = ("ring", "pushed", "ema", "ema_weight")
 
 
@@ -54,7 +55,8 @@ class History:
             return Baseline(self.ema, self._next_weight(), self.ema)
         count, zero = np.minimum(self.pushed, self.window), np.zeros(len(self.ring))
         # About one of the readings, so that a constant history has exactly no spread.
-        offsets, is_filled = self.ring - self.ring[:, :1], self.ring == self.ring
+        ring = self.ring[:, : count.max(initial=1)]
+        offsets, is_filled = ring - ring[:, :1], ring == ring
         mean_offset = offsets.sum(1, where=is_filled) / count
         mean = self.ring[:, 0] + mean_offset
         if kind == "avg":
@@ -96,3 +98,21 @@ class History:
             for age in range(min(saved, self.window), 0, -1):
                 self.push(Reading(ring[np.arange(len(ring)), (pushed - age) % saved], pushed >= age))
         self.ema, self.ema_weight = ema, ema_weight
+
+
+class Peaks:
+    """For each group, the largest readings so far. The peak is the third of them, which no lone spike can move."""
+
+    def __init__(self, groups: int) -> None:
+        self.largest = np.zeros((groups, _PEAK_RANK))  # ascending
+
+    @property
+    def value(self) -> np.ndarray:
+        """Zero until there have been three positive readings."""
+        return self.largest[:, 0]
+
+    def push(self, values: np.ndarray, groups: np.ndarray) -> None:
+        """Takes in a row of readings for each of the marked groups. NaN stands for none."""
+        if (groups & (values > self.largest[:, :1]).any(1)).any():
+            pooled = np.concatenate([self.largest, np.nan_to_num(values)], axis=1)
+            self.largest[groups] = np.sort(pooled[groups])[:, -_PEAK_RANK:]

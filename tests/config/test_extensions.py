@@ -8,7 +8,7 @@ import torch
 
 from monitorkit import ConfigError, MergeableStat, MonitorOrchestrator, Sink, Source
 from tests.support import reference
-from tests.support.processes import REPO, run_python
+from tests.support.processes import REPO, run_recipe
 from tests.support.simulated import on_device
 from tests.support.training import Spy, Task, batches, fit, gradients, series, tensors_of, warnings_in
 
@@ -106,7 +106,7 @@ def test_a_wrong_import_path_is_a_config_error(monitor, sinks, problem):
 
 def test_the_recipe_shows_one_of_each(tmp_path):
     small = ["model.width=16", "data.context=8", "trainer.max_steps=10", "logger=none", f"hydra.run.dir={tmp_path}"]
-    run_python(REPO / "recipes/train.py", "experiment=extensions", *small)
+    run_recipe(REPO / "recipes/train.py", "experiment=extensions", *small)
     rows = [json.loads(line) for line in (tmp_path / "values.jsonl").read_text().splitlines()]
     key = "against_momentum/negative_frac/total"
     assert {row["step"]: row[key] for row in rows if key in row} == series(tmp_path)[key]

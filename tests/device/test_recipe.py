@@ -6,7 +6,7 @@ import torch
 from monitorkit.cli import main
 from tests.recipes.test_train import TINY, TRAIN
 from tests.support import simulated
-from tests.support.processes import REPO, run_python
+from tests.support.processes import REPO, run_python, run_recipe
 from tests.support.wandb_file import read_run
 
 PRESETS = ["health", "guarded", "stability", "flight_recorder"]
@@ -23,9 +23,9 @@ with simulated.simulation():
 def test_each_preset_logs_what_it_logs_on_the_cpu_and_its_report_opens(tmp_path):
     sweep = ["--multirun", f"monitorkit={','.join(PRESETS)}", *TINY[:-1], "trainer.max_steps=20", "monitorkit.every=5"]
     sweep += ["trainer.val_check_interval=10", "trainer.limit_val_batches=1"]
-    run_python(TRAIN, *sweep, "trainer.accelerator=cpu", "hydra.sweep.dir=cpu")
+    run_recipe(TRAIN, *sweep, "trainer.accelerator=cpu", "hydra.sweep.dir=cpu")
     if torch.cuda.is_available():
-        run_python(TRAIN, *sweep, "trainer.accelerator=cuda", "hydra.sweep.dir=device")
+        run_recipe(TRAIN, *sweep, "trainer.accelerator=cuda", "hydra.sweep.dir=device")
     else:
         source = SIMULATED.replace(
             "import runpy", f"import runpy, sys; sys.path[:0] = {[str(REPO), str(TRAIN.parent)]}"

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 from recipes.data import ByteText
 from recipes.gpt import GPT
-from tests.support.processes import REPO, run_python
+from tests.support.processes import REPO, run_recipe
 
 STEPS = 200  # by then the loss has levelled off, so that a few steps more or less hardly show
 WORDS = ["a", "long", "run", "meets", "bad", "batches", "and", "guards", "leave", "out", "those", "steps"]
@@ -44,7 +44,7 @@ def plain_loop(job_dir, leave_out=()):
 def test_either_kind_of_batch_ruins_the_run_and_the_guards_leave_out_just_those_steps(tmp_path):
     # The default text differs between versions of Python.
     (tmp_path / "text").write_text(" ".join(random.Random(0).choices(WORDS, k=20_000)))
-    run_python(
+    run_recipe(
         REPO / "recipes" / "train.py",
         *("--multirun", "hydra.sweep.dir=sweep", "experiment=corrupt_batches", "logger=csv"),
         *("monitors.skip_nonfinite.then=skip_step,warn", "monitors.skip_spikes.then=skip_step,warn"),

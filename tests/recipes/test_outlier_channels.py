@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
-from tests.support.processes import REPO, run_python
+from tests.support.processes import REPO, run_recipe
 
 WORDS = ["?", "the", "a", "of", "is", "to", "in", "and", "object", "class"]
 CONTEXT, SAMPLES, PLANTED = 16, 6, 11
@@ -49,7 +49,7 @@ def test_it_finds_a_planted_channel_saves_true_ranges_and_refuses_too_long_a_con
     inputs, outputs = activations(save_model(tmp_path / "tiny"))
     # Jobs run in order, so one launch covers both.
     sweep = ["--multirun", "hydra.sweep.dir=sweep", f"data.context={CONTEXT},{CONTEXT + 1}"]
-    output = run_python(
+    output = run_recipe(
         REPO / "recipes" / "outlier_channels.py",
         *sweep,
         "model.name=tiny",

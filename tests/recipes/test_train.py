@@ -15,7 +15,7 @@ import monitorkit
 from recipes.data import ByteText
 from recipes.gpt import GPT
 from recipes.train import wandb_mode
-from tests.support.processes import FSDP2_RUNS_ON_CPU, REPO, loopback, run_python
+from tests.support.processes import FSDP2_RUNS_ON_CPU, REPO, loopback, run_recipe
 from tests.support.wandb_file import read_run, read_runs
 
 TRAIN = REPO / "recipes" / "train.py"
@@ -66,7 +66,7 @@ def float64_norms(job_dir):
 
 
 def test_wandb_gets_true_values_at_the_right_steps(tmp_path):
-    output = run_python(
+    output = run_recipe(
         TRAIN,
         "monitors=[grad_norm,param_norm]",
         "monitors.grad_norm.every=5",
@@ -102,7 +102,7 @@ def test_two_processes_log_the_values_of_one_into_one_wandb_run(tmp_path, traine
     if trainer == "fsdp" and not FSDP2_RUNS_ON_CPU:
         pytest.skip("this torch runs FSDP2 on GPUs only")
     steps = ["trainer.max_steps=4", "trainer.val_check_interval=2", "trainer.limit_val_batches=1", "monitorkit.every=1"]
-    run_python(TRAIN, f"trainer={trainer}", *TINY, *steps, env=loopback())
+    run_recipe(TRAIN, f"trainer={trainer}", *TINY, *steps, env=loopback())
 
     (job_dir,) = tmp_path.glob("outputs/*/*")
     (launch,) = (job_dir / "monitorkit").iterdir()
@@ -116,7 +116,7 @@ def test_each_job_of_a_multirun_has_its_own_wandb_run_and_text(tmp_path):
     (tmp_path / "constant.txt").write_bytes(b"a" * 1000)
     (tmp_path / "noise.bin").write_bytes(bytes(torch.randint(256, (20_000,), generator=torch.Generator()).tolist()))
     sweep = ["--multirun", "hydra.sweep.dir=sweep", "data.path=constant.txt,noise.bin"]
-    run_python(TRAIN, *sweep, *TINY, "model.lr=0.05", "trainer.max_steps=20", "trainer.val_check_interval=20")
+    run_recipe(TRAIN, *sweep, *TINY, "model.lr=0.05", "trainer.max_steps=20", "trainer.val_check_interval=20")
 
     constant, noise = read_runs(tmp_path / "sweep")
     assert constant.id != noise.id
@@ -138,7 +138,7 @@ def test_every_experiment_runs_with_every_other_logger(tmp_path):
         "hydra.sweep.dir=sweep",
         "hydra.sweep.subdir=${hydra:runtime.choices.logger}/${hydra:runtime.choices.experiment}",
     ]
-    run_python(TRAIN, *sweep, "experiment=glob(*)", f"logger={loggers}", *TINY, "trainer.max_steps=3")
+    run_recipe(TRAIN, *sweep, "experiment=glob(*)", f"logger={loggers}", *TINY, "trainer.max_steps=3")
 
     assert read_runs(tmp_path) == []
     records = {}
@@ -173,7 +173,7 @@ def test_every_experiment_runs_with_every_other_logger(tmp_path):
 def test_a_dry_run_prints_the_plan_and_bad_config_lists_its_faults_without_a_traceback(tmp_path):
     # Jobs run in order, so one launch covers both.
     sweep = ["--multirun", "hydra.sweep.dir=sweep", "monitors.grad_norm.stats=l2,absmen"]
-    output = run_python(TRAIN, *sweep, *TINY, "logger=none", "callbacks.monitorkit.dry_run=true", exit_code=1)
+    output = run_recipe(TRAIN, *sweep, *TINY, "logger=none", "callbacks.monitorkit.dry_run=true", exit_code=1)
 
     plan, _, error = output.partition("#1 :")
     assert "on_before_optimizer_step" in plan
@@ -184,7 +184,7 @@ def test_a_dry_run_prints_the_plan_and_bad_config_lists_its_faults_without_a_tra
 
 
 def test_a_missing_file_is_named_without_a_traceback():
-    output = run_python(TRAIN, "data.path=absent.txt", exit_code=1)
+    output = run_recipe(TRAIN, "data.path=absent.txt", exit_code=1)
     assert "cannot read absent.txt" in output
     assert "Traceback" not in output
 

@@ -76,14 +76,15 @@ def through_a_checkpoint(state):
     return torch.load(file, weights_only=True)
 
 
+PEAKS = st.sampled_from([None, 3])
 READINGS = st.lists(st.floats(0.5, 2) | st.sampled_from([0.0, 30.0, 1e6, math.nan, math.inf]), max_size=60)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @seeded
-@given(READINGS, st.integers(0, 60), st.sampled_from(["ratio", "zscore"]), st.integers(1, 12), st.integers(1, 2))
-def test_a_rule_that_is_saved_and_restored_decides_as_one_that_is_not(values, cut, kind, window, patience):
-    spec = RuleSpec("l2", ("skip_step",), above=3, patience=patience, max_consecutive=3)
+@given(READINGS, st.integers(0, 60), st.sampled_from(["ratio", "zscore"]), st.integers(1, 12), st.integers(1, 2), PEAKS)
+def test_a_rule_that_is_saved_and_restored_decides_as_one_that_is_not(values, cut, kind, window, patience, peak):
+    spec = RuleSpec("l2", ("skip_step",), above=3, above_peak=peak, patience=patience, max_consecutive=3)
 
     def fresh():
         history = History(1, window)
@@ -99,7 +100,7 @@ def test_a_rule_that_is_saved_and_restored_decides_as_one_that_is_not(values, cu
                 rule.load_state_dict(states[1])
             plain = Reading(np.array([value]), np.array([True]))
             tested = history.derive(kind, plain)
-            found.append((tested, rule.update(plain, tested, rule.test(plain, step, None, tested)), rule.firings))
+            found.append((tested, rule.update(plain, tested, rule.test(plain, step, None, tested), step), rule.firings))
         return repr(found)
 
     assert outcomes(cut) == outcomes(None)

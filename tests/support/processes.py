@@ -1,11 +1,15 @@
 """Runs programs the way a user does: in a process of their own."""
 
+import atexit
+import multiprocessing
 import os
+import runpy
 import shlex
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -62,3 +66,35 @@ def run(
 def run_python(*args: str | Path, **options) -> str:
     """`run` with this interpreter: `run_python("train.py", "seed=1")` or `run_python("-c", source)`."""
     return run(sys.executable, *args, **options)
+
+
+def run_recipe(script: Path, *args: str | Path, env=None, exit_code: int = 0, timeout: float = 180) -> str:
+    """`run_python`, in a process that is forked from one with the libraries loaded, which saves seconds a run."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["lightning.pytorch", "torch._dynamo", "wandb", __name__])
+    argv = [str(part) for part in (script, *args)]
+    with tempfile.NamedTemporaryFile("r", encoding="utf-8", errors="replace") as log:
+        process = context.Process(target=_as_main, args=(argv, {**os.environ, **(env or {})}, log.name))
+        process.start()
+        try:
+            process.join(timeout)
+        finally:
+            if process.is_alive():
+                os.killpg(process.pid, signal.SIGKILL)
+        output = log.read()
+    assert process.exitcode == exit_code, f"{shlex.join(argv)} exited with {process.exitcode}:\n{output}"
+    return output
+
+
+def _as_main(argv: list[str], env: Mapping[str, str], log: str) -> None:
+    os.setsid()
+    os.environ.clear()
+    os.environ.update(env)
+    output = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    sys.argv, sys.path[0] = argv, os.path.dirname(argv[0])
+    try:
+        runpy.run_path(argv[0], run_name="__main__")
+    finally:
+        atexit._run_exitfuncs()
