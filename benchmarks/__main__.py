@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.measure import DEVICE, ON_GPU
 
-SUITES = ("device", "weights", "activations", "guards", "attention", "peers", "steps", "scaling", "report")
+SUITES = ("device", "weights", "activations", "guards", "harm", "attention", "peers", "steps", "scaling", "report")
 
 
 def backends() -> list[str]:

@@ -96,6 +96,13 @@ def compiler_sees_hooks() -> Iterator[None]:
         config.skip_nnmodule_hook_guards = skipped
 
 
+def only_inlined(function: Callable[..., Any]) -> None:
+    """Has the compiler trace a function within its caller's graph, and never make it a graph of its own."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
+
+
 class Inert:
     """What a hook becomes in a copy of the model."""
 

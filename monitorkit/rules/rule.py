@@ -17,6 +17,10 @@ from monitorkit.stats.summary import Reading
 
 # With `above_peak`, a reading this many times the usual one is corrupt, however often it comes.
 _CORRUPT = 1e5
+# Up to this many times the usual one, a reading that keeps coming back is a rare signal.
+_PLAUSIBLE = 300
+# The peak is a size that so many readings have reached, of those that were accepted or of those that were not.
+_ACCEPTED, _REFUSED = 3, 10
 
 
 class Verdict(NamedTuple):
@@ -78,7 +82,8 @@ class Rule:
         self.own_history = history if kind in ("ratio", "zscore") else None
         # The finite readings that have fired in a row, which may turn out to be the new level.
         self._held = History(len(groups), self.own_history.window) if self.own_history else None
-        self._peaks = None if spec.above_peak is None else Peaks(len(groups))
+        self._peaks = None if spec.above_peak is None else Peaks(len(groups), _ACCEPTED)
+        self._recurring = Peaks(len(groups), _REFUSED)
 
     def test(self, plain: Reading, step: int, overflowed: Any, tested: Reading | None = None) -> Verdict:
         """Changes no state.
@@ -103,7 +108,8 @@ class Rule:
         if spec.above is not None:
             is_above = tested.known & (tested.value > spec.above)
             if self._peaks is not None:
-                is_above = is_above & (plain.value > _beside(plain, spec.above_peak * self._peaks.value))
+                peak = np.maximum(self._peaks.value, self._recurring.value)
+                is_above = is_above & (plain.value > _beside(plain, spec.above_peak * peak))
             offends = offends | is_above
         if spec.below is not None:
             offends = offends | (tested.known & (tested.value < spec.below))
@@ -152,6 +158,8 @@ class Rule:
         accepted = is_finite & ~verdict.crosses & ~is_corrupt
         if self._peaks is not None:
             self._peaks.push(plain.value[:, None], accepted)
+            if verdict.crosses.any():
+                self._recurring.push(plain.value[:, None], verdict.crosses & (plain.value < _PLAUSIBLE * self._usual()))
         if self.own_history is None or self._held is None:
             return False
         self.own_history.push(Reading(plain.value, accepted))
@@ -172,13 +180,16 @@ class Rule:
     def _is_corrupt(self, plain: Reading) -> Any:
         if self._peaks is None:
             return np.False_
-        peak = self._peaks.value
-        usual = peak if self.own_history is None else np.minimum(peak, self.own_history.ema)
-        return (usual > 0) & (plain.value > np.maximum(_CORRUPT * usual, self.spec.above_peak * peak))
+        usual = self._usual()
+        return (usual > 0) & (plain.value > np.maximum(_CORRUPT * usual, self.spec.above_peak * self._peaks.value))
+
+    def _usual(self) -> np.ndarray:
+        assert self._peaks is not None
+        return self._peaks.value if self.own_history is None else np.minimum(self._peaks.value, self.own_history.ema)
 
     def state_dict(self) -> dict[str, object]:
         arrays = {"count": self.firings, "streak": self._streak, "skips_in_a_row": self._skips_in_a_row}
-        arrays |= {"peaks": self._peaks.largest} if self._peaks else {}
+        arrays |= {"peaks": self._peaks.largest, "recurring": self._recurring.largest} if self._peaks else {}
         held = self._held.state_dict() if self._held else None
         return {**{name: torch.tensor(array, device="cpu") for name, array in arrays.items()}, "held": held}
 
@@ -189,6 +200,7 @@ class Rule:
             self._held.load_state_dict(state["held"])
         if self._peaks and "peaks" in state:
             self._peaks.largest = np.array(state["peaks"].tolist())
+            self._recurring.largest = np.array(state["recurring"].tolist())
         elif self._peaks and self._history:  # it was saved without `above_peak`
             self._peaks.push(self._history.ring, np.ones(len(self._streak), dtype=bool))
 

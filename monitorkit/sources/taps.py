@@ -119,6 +119,9 @@ class Tap:
             base.register_hook(on_base)
 
 
+compat.only_inlined(Tap.__call__)
+
+
 def _is_reshape(view: Tensor, base: Tensor) -> bool:
     return view.numel() == base.numel() and view.is_contiguous() and base.is_contiguous()
 

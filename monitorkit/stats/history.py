@@ -10,7 +10,6 @@ from monitorkit.stats.summary import Reading
 
 # Fewer readings than this are no baseline to compare with.
 _ENOUGH = 10
-_PEAK_RANK = 3
 _STATE = ("ring", "pushed", "ema", "ema_weight")
 
 
@@ -101,18 +100,18 @@ class History:
 
 
 class Peaks:
-    """For each group, the largest readings so far. The peak is the third of them, which no lone spike can move."""
+    """For each group, the `rank` largest readings so far. Their least is a size that no lone spike can move."""
 
-    def __init__(self, groups: int) -> None:
-        self.largest = np.zeros((groups, _PEAK_RANK))  # ascending
+    def __init__(self, groups: int, rank: int) -> None:
+        self.largest = np.zeros((groups, rank))  # ascending
 
     @property
     def value(self) -> np.ndarray:
-        """Zero until there have been three positive readings."""
+        """Zero until there have been that many positive readings."""
         return self.largest[:, 0]
 
     def push(self, values: np.ndarray, groups: np.ndarray) -> None:
         """Takes in a row of readings for each of the marked groups. NaN stands for none."""
         if (groups & (values > self.largest[:, :1]).any(1)).any():
             pooled = np.concatenate([self.largest, np.nan_to_num(values)], axis=1)
-            self.largest[groups] = np.sort(pooled[groups])[:, -_PEAK_RANK:]
+            self.largest[groups] = np.sort(pooled[groups])[:, -self.largest.shape[1] :]

@@ -1,6 +1,8 @@
 """Where the true value cannot be had there is a message, and never a part of it under the whole's name."""
 
+import pytest
 import torch
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from safetensors.torch import load_file
 
 from tests.distributed.cases.common import STEPS
@@ -8,6 +10,7 @@ from tests.distributed.cases.refusals import REFUSALS
 from tests.distributed.launches import cases
 from tests.distributed.model import global_batches
 from tests.distributed.plain import PlainRun, expected, only, part
+from tests.support.training import batches, fit, warnings_in
 
 
 def cue(outcome):
@@ -37,6 +40,21 @@ def test_a_guard_that_cannot_see_refuses_to_start_on_every_rank(outcome):
     for error, message in outcome.returned:
         assert error == "ConfigError"
         assert cue(outcome) in message
+
+
+@pytest.mark.parametrize(
+    "monitor",
+    [
+        {"source": "optimizer_state", "select": "exp_avg", "stats": "l2"},
+        {"source": "param", "stats": "in_optimizer", "to": "table"},
+    ],
+)
+def test_deepspeed_keeps_the_optimizer_to_itself(monitor, caplog):
+    class DeepSpeedStrategy(SingleDeviceStrategy):
+        pass
+
+    assert fit({"m": monitor}, data=batches(1), strategy=DeepSpeedStrategy()) == {}
+    assert "m is off: DeepSpeed keeps" in warnings_in(caplog)[0]
 
 
 @cases("region")

@@ -128,6 +128,20 @@ def test_each_job_of_a_multirun_has_its_own_wandb_run_and_text(tmp_path):
     assert noise.summary["val/loss"] > 0.98 * math.log(256)
 
 
+def test_a_job_that_a_monitor_ends_does_not_end_the_sweep(tmp_path):
+    rule = [
+        "+monitors=[stop_on_nan_loss]",
+        "monitors.stop_on_nan_loss.then=raise",
+        "data=corrupt",
+        "data.clean_steps=0",
+    ]
+    sweep = ["--multirun", "hydra.sweep.dir=sweep", "data.corrupt=1,0"]
+    run_recipe(TRAIN, *sweep, *rule, *TINY, "trainer.max_steps=10", exit_code=1)
+
+    ended, finished = (run.series("grad_norm/l2/total") for run in read_runs(tmp_path / "sweep"))
+    assert [[step for step, _ in run] for run in (ended, finished)] == [[0], [0, 9]]
+
+
 def test_every_experiment_runs_with_every_other_logger(tmp_path):
     # The default choice of each group runs in the tests above, as do the other trainers. An experiment has `corrupt`.
     covered = {"model": ["gpt"], "data": ["corrupt", "text"], "trainer": ["ddp", "default", "fsdp"]}

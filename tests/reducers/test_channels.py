@@ -37,7 +37,7 @@ def test_vectors_of_any_rank_pool_uneven_batches(shapes, dim):
     path = orchestrator.run_dir / "channels/m.safetensors"
     torch.testing.assert_close(load_file(path), {f"probe/{stat}": vector for stat, vector in expected.items()})
     with safe_open(path, "pt") as file:
-        assert file.metadata() == {"format": "monitorkit-channels", "version": "1", "step": "0"}
+        assert file.metadata() == {"format": "monitorkit-channels", "version": "1", "step": "0", "label": "m"}
 
 
 def test_auto_follows_convolutions_through_their_norms_and_activations():

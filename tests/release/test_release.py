@@ -147,6 +147,8 @@ def test_a_run_resumed_from_a_released_checkpoint_writes_the_released_channels(r
 def test_incidents_get_the_released_verdicts(answers, shipped):
     fields = ("step", "layer", "phase", "rank", "micro_batch")
     then = [{field: verdict[field] for field in fields} for verdict in answers["shipped"]["verdicts"]]
+    assert then[1]["layer"] == "blocks"
+    then[1]["layer"] = "root"  # the release blamed a `ModuleList`, which is never called
     assert_none(differences(then, reading.verdicts(shipped)))
 
 

@@ -232,7 +232,7 @@ def test_a_rule_that_raises_a_step_late_leaves_one_incident_with_the_batch_at_fa
 
 
 def test_a_device_that_has_died_still_leaves_the_cause(monkeypatch):
-    def dead(*args):
+    def dead(*args, **kwargs):
         raise RuntimeError("device-side assert triggered")
 
     monkeypatch.setattr(RingMonitor, "dump", dead)

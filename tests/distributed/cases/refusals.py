@@ -34,6 +34,7 @@ _NORM = {"source": "grad", "stats": ["l2"]}
 REFUSALS = {
     "deepspeed_gradients": (Setup(2, partial(DeepSpeedStrategy, 2)), _NORM, "DeepSpeed"),
     "deepspeed_weights": (Setup(2, partial(DeepSpeedStrategy, 3)), _NORM | {"source": "param"}, "DeepSpeed"),
+    "deepspeed_updates": (Setup(2, partial(DeepSpeedStrategy, 2)), _NORM | {"source": "update"}, "DeepSpeed"),
     "flat_parameters": (Setup(2, partial(fsdp1, "FULL_SHARD", use_orig_params=False)), _NORM, "use_orig_params"),
     "exact_on_shards": (SETUPS["fsdp2"], {"source": "grad", "stats": ["p50"], "exact": True}, "exact"),
     "exact_activations": (SETUPS["ddp"], {"source": "output", "stats": ["p50"], "exact": True}, "exact"),
