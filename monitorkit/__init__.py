@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from monitorkit.errors import ConfigError, MonitorError
     from monitorkit.loops.lightning import MonitorOrchestrator
+    from monitorkit.report.findings import findings
     from monitorkit.report.load import load
     from monitorkit.sinks.base import Sink
     from monitorkit.sources.base import Source
     from monitorkit.stats.catalog import MergeableStat
 
-__all__ = ["ConfigError", "MergeableStat", "MonitorError", "MonitorOrchestrator", "Sink", "Source", "load"]
+__all__ = ["ConfigError", "MergeableStat", "MonitorError", "MonitorOrchestrator", "Sink", "Source", "findings", "load"]
 
 # Imported on first use: the Hydra plugin and the readers of a finished run must not pay for torch.
 _MODULES = {
@@ -21,6 +22,7 @@ _MODULES = {
     "MonitorOrchestrator": "loops.lightning",
     "Sink": "sinks.base",
     "Source": "sources.base",
+    "findings": "report.findings",
     "load": "report.load",
 }
 

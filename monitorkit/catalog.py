@@ -29,6 +29,7 @@ class SourceInfo:
         is_gradient: It comes from backward, and so carries a GradScaler's scale.
         is_weight: It is the parameter itself, which FSDP swaps out during a batch.
         is_batch: It is the batch itself.
+        is_check: Its facts are the doctor's checks, of which some cannot be made on every model.
         copies_weights: It holds a copy of them during a due step.
         reads_optimizer: It needs the optimizer to hold the model's own parameters and their state.
         needs_step: It has nothing for the parameters of an optimizer that did not step in the batch.
@@ -47,6 +48,7 @@ class SourceInfo:
     is_gradient: bool = False
     is_weight: bool = False
     is_batch: bool = False
+    is_check: bool = False
     copies_weights: bool = False
     reads_optimizer: bool = False
     needs_step: bool = False
@@ -99,10 +101,12 @@ ROLES = {
 
 ACTIONS = {
     "warn": "log a warning",
+    "report": "log the first firing only, as a finding",
     "alert": "also send a W&B alert",
     "skip_step": "leave the weights and the optimizer's state as they are",
     "clip": "scale the gradients down to the threshold",
     "incident": "write what the flight recorder holds, and where the trouble began",
+    "autopsy": "write an incident, with a replay of the step that finds the op, the line and the samples",
     "stop": "end the run cleanly",
     "raise": "raise MonitorError",
 }

@@ -2,4 +2,4 @@
 # A few charts that suit any model. Observes only.
 defaults:
   - base
-  - /monitors: [grad_norm, param_norm, step_time, epoch_time]
+  - /monitors: [loss, grad_norm, param_norm, step_time, epoch_time]

@@ -8,7 +8,7 @@ from monitorkit.config.rule import check_rule
 from monitorkit.config.spec import MonitorSpec
 from monitorkit.errors import Fault, suggest
 from monitorkit.hooks import HOOKS
-from monitorkit.stats.catalog import STATS, DistributionStat, Fact, Feature, Finding, Label, Stat
+from monitorkit.stats.catalog import STATS, DistributionStat, Fact, Feature, Label, Remark, Stat
 
 
 def check_monitor(spec: MonitorSpec) -> Iterator[Fault]:
@@ -40,7 +40,7 @@ def _fits_ring(spec: MonitorSpec) -> bool:
 
 def _check_hooks(spec: MonitorSpec) -> Iterator[Fault]:
     others = [term.source for stat in spec.measured for term in stat.terms if term.source]
-    has_blanks = "table" in spec.to and not any(isinstance(stat.stat, Finding) for stat in spec.stats)
+    has_blanks = "table" in spec.to and not any(isinstance(stat.stat, Remark) for stat in spec.stats)
     for source in map(find_source, dict.fromkeys([spec.source, *others])):
         if has_blanks and source.is_weight_gradient:
             continue  # in a table, gradients that do not exist yet are blank
@@ -95,12 +95,12 @@ def _problem_with(stat: Expression, spec: MonitorSpec) -> str | None:
     for term in stat.terms:
         if problem := _problem_with_term(term, spec):
             return problem
-    if kinds & {Label, Finding}:
+    if kinds & {Label, Remark}:
         if is_derived or spec.reduce != "pool":
             return "this is text, not a number: it has no quotient, history or mean"
         if spec.to == ("charts",):
             return "text cannot be charted; add `to: table`"
-        if Finding in kinds and spec.source_info.layers != "parameter":
+        if Remark in kinds and spec.source_info.layers != "parameter":
             return "findings are about parameters; use `source: param`"
     if any(term.stat.name == "moved" for term in stat.terms) and (
         spec.over == "step" or spec.reduce != "pool" or spec.kind != "numbers"

@@ -184,7 +184,7 @@ def _parse_monitor(name: str, raw: object, options: Options, faults: list[Fault]
     # A guard has to read before the step.
     train_hook = (
         "on_before_optimizer_step"
-        if rule and rule.changes_step and BEFORE_THE_STEP[0] in source.hooks
+        if rule and rule.precedes_step and BEFORE_THE_STEP[0] in source.hooks
         else source.hooks[0]
     )
     if source.tap:

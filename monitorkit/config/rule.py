@@ -12,7 +12,7 @@ from monitorkit.config import values
 from monitorkit.config.expression import Expression, parse_expression
 from monitorkit.errors import Fault
 from monitorkit.hooks import HOOKS
-from monitorkit.stats.catalog import Finding, Label, Stat, size_degree
+from monitorkit.stats.catalog import Label, Remark, Stat, size_degree
 
 if TYPE_CHECKING:
     from monitorkit.config.spec import MonitorSpec
@@ -30,11 +30,15 @@ WHEN_FIELDS: dict[str, values.Parser[Any]] = {
     "above": values.number,
     "below": values.number,
     "above_peak": values.number,
+    "drift": values.number,
+    "growth": values.number,
     "group": values.pattern,
     "after": values.integer(0),
     "patience": values.integer(1),
     "max_consecutive": values.integer(1),
     "hint": values.text,
+    "kind": values.text,
+    "severity": values.choice("severity", ("error", "warning", "note")),
 }
 
 
@@ -51,15 +55,28 @@ class RuleSpec:
     above: float | None = None
     below: float | None = None
     above_peak: float | None = None
+    drift: float | None = None
+    growth: float = 0.0
     group: re.Pattern[str] | None = None
     after: int = 0
     patience: int = 1
     max_consecutive: int = 10
     hint: str | None = None
+    kind: str | None = None
+    severity: str | None = None
 
     @property
     def changes_step(self) -> bool:
         return changes_step(self.then)
+
+    @property
+    def precedes_step(self) -> bool:
+        """Whether it needs the weights that the batch met."""
+        return self.changes_step or "autopsy" in self.then
+
+    @property
+    def writes_incidents(self) -> bool:
+        return "incident" in self.then or "autopsy" in self.then
 
     @property
     def is_guard(self) -> bool:
@@ -120,6 +137,10 @@ def check_rule(spec: MonitorSpec, rule: RuleSpec) -> Iterator[Fault]:
     if rule.above_peak is not None and (rule.above is None or rule.above_peak < 1):
         problem = "expected a factor of 1 or more, in a rule that has `above`"
         yield Fault(spec.path("when.above_peak"), rule.above_peak, problem)
+    if (rule.drift is not None and rule.drift <= 0) or rule.growth < 0 or (rule.growth and rule.drift is None):
+        yield Fault(spec.path("when.drift"), rule.drift, "expected a positive distance, which `growth` needs too")
+    if rule.drift is not None and rule.changes_step:
+        yield fault("a drift lasts, so every later step would be held back; use `above` on a _ratio")
     if "stop" in rule.then and any(HOOKS[hook].stage in ("test", "predict") for hook in spec.hook):
         yield fault("only a fit can be stopped; in other stages use `raise`")
     if rule.changes_step:
@@ -129,12 +150,14 @@ def check_rule(spec: MonitorSpec, rule: RuleSpec) -> Iterator[Fault]:
                 yield fault(f"at {hook} there is no coming step to act on. It works at: {', '.join(hooks)}.")
         if spec.over != "step":
             yield fault(f"acts on one step, but the monitor reports per {spec.over}")
+    if "autopsy" in rule.then and (spec.over != "step" or not all(HOOKS[x].in_training_batch for x in spec.hook)):
+        yield fault("an autopsy replays one training step, so its monitor has to report on single training steps")
     if "clip" in rule.then and (reason := _why_not_clip(spec, rule)):
         yield fault(reason)
 
 
 def _is_text(stat: Expression | None) -> bool:
-    return stat is not None and isinstance(stat.stat, Label | Finding)
+    return stat is not None and isinstance(stat.stat, Label | Remark)
 
 
 def _why_not_clip(spec: MonitorSpec, rule: RuleSpec) -> str | None:

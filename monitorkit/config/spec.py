@@ -11,7 +11,7 @@ from monitorkit.config.expression import Expression, UserFunction, parse_express
 from monitorkit.config.rule import RuleSpec
 from monitorkit.errors import Fault
 from monitorkit.hooks import Hook
-from monitorkit.stats.catalog import Feature, Finding, digest_keys
+from monitorkit.stats.catalog import Feature, Remark, digest_keys
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class MonitorSpec:
     @cached_property
     def measured(self) -> tuple[Expression, ...]:
         """The stats, and those that their findings are made from."""
-        inputs = (name for stat in self.stats if isinstance(stat.stat, Finding) for name in stat.stat.inputs)
+        inputs = (name for stat in self.stats if isinstance(stat.stat, Remark) for name in stat.stat.inputs)
         return (*self.stats, *map(parse_expression, inputs))
 
     @cached_property
@@ -87,6 +87,10 @@ class MonitorSpec:
     @property
     def changes_step(self) -> bool:
         return self.rule is not None and self.rule.changes_step
+
+    @property
+    def writes_incidents(self) -> bool:
+        return self.rule is not None and self.rule.writes_incidents
 
     @property
     def is_guard(self) -> bool:
@@ -114,6 +118,10 @@ class MonitorSpec:
 
     def path(self, field: str) -> str:
         return f"monitors.{self.name}.{field}"
+
+    @cached_property
+    def plain(self) -> dict[str, object]:
+        return self.resolved()
 
     def resolved(self) -> dict[str, object]:
         """The fields as plain data that reads back as the same monitor."""

@@ -16,6 +16,8 @@ from monitorkit.sinks.base import Histogram, Report, Sink
 from monitorkit.sources.base import Sources
 from monitorkit.stats.catalog import DistributionStat
 
+_NOTES = ("note_interruption", "note_unchecked", "note_end", "conclude")
+
 
 class Delivery:
     """The sinks of one session, and what its firings set off."""
@@ -24,7 +26,7 @@ class Delivery:
         self._messages = messages
         self._takers = {
             method: [sink for sink in sinks if getattr(type(sink), method) is not getattr(Sink, method)]
-            for method in ("open", "log", "write", "link_incident", "note_interruption", "close")
+            for method in ("open", "log", "write", "link_incident", "close", *_NOTES)
         }
         self._keys: dict[tuple[object, str], list[str]] = {}  # by job and stat
         self._alarms = Alarms(loop)
@@ -39,6 +41,9 @@ class Delivery:
                 self._messages.failed(sink.name, error)
 
     def deliver(self, reports: list[Report], sources: Sources) -> None:
+        # A step at which a rule fires is logged by every monitor that has looked at it.
+        eventful = {report.step for report in reports if report.firing}
+        reports = [x.unlogged() if x.unlogged else x for x in reports if not x.unlogged or x.step in eventful]
         reports = [self._if_changed(report) if report.job.spec.on_change else report for report in reports]
         rows: dict[int, dict[str, float | Histogram]] = {}
         for report in reports:
@@ -67,7 +72,7 @@ class Delivery:
         key = f"{report.job.label} at {report.job.hook.name}: {', '.join(report.columns)}"
         digest = sha256(repr(report.columns).encode()).hexdigest()
         is_new, self.last_seen[key] = self.last_seen.get(key) != digest, digest
-        return report if is_new else replace(report, columns={})
+        return report if is_new else replace(report, columns={}, is_empty=not report.tensors)
 
     def close(self) -> None:
         self.tell("close")
@@ -79,8 +84,16 @@ class Delivery:
         # A table shows its own blanks, and a function may be there only to assert.
         if report.is_table or report.firing or not (report.columns or spec.kind == "features"):
             return
-        reason = sources[spec.source].why_empty(job.hook.name)
-        if reason is None or self._messages.has_failed(spec.name):
+        reason = sources[spec.source].why_no_value(job)
+        if reason and spec.rule and spec.source_info.is_check:
+            self.tell("note_unchecked", spec.name, reason)
+            self._messages.once(f"{spec.name} cannot be checked: {reason}.", level=logging.INFO)
+            return
+        if (
+            reason is None
+            or (spec.optional and spec.source_info.layers == "whole")
+            or self._messages.has_failed(spec.name)
+        ):
             return
         if spec.select[1:]:
             return  # a list may name arguments that few modules have; layers that have none of them are named apart

@@ -25,6 +25,7 @@ from monitorkit.messages import Messages
 from monitorkit.plan.job import Job, Plan, Read
 from monitorkit.plan.layers import Layer
 from monitorkit.reducers.base import Pending, Workspace
+from monitorkit.report import words
 from monitorkit.rules.guards import Guards
 from monitorkit.sinks.base import Report
 from monitorkit.sources import timing
@@ -107,7 +108,9 @@ class Engine:
         is_early = spec.kind == "features" or bool(job.exchanged) or self._is_decided_on_device(job)
         kind = {"channels": ChannelMonitor, "features": FeatureMonitor}.get(spec.kind, Monitor)
         kind = RingMonitor if "ring" in spec.to else kind
-        return kind(job, period, is_early or (is_bulky and has_float64), self._device if has_float64 else CPU)
+        monitor = kind(job, period, is_early or (is_bulky and has_float64), self._device if has_float64 else CPU)
+        monitor.evidence = self._sources[spec.source].evidence
+        return monitor
 
     def _is_decided_on_device(self, job: Job) -> bool:
         """Only a fused optimizer can obey a verdict that the host has not seen."""
@@ -329,7 +332,9 @@ class Engine:
 
 
 def _not_skipped(report: Report) -> Report:
-    return replace(report, firing=report.firing and replace(report.firing, skipped=False))
+    if (firing := report.firing) is None:
+        return report
+    return replace(report, firing=replace(firing, skipped=False, text=firing.text.replace(words.SKIPPED, "")))
 
 
 def _notify(source: Source, hook: str, args: Sequence[Any]) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from monitorkit.config.expression import Expression, Term, UserStat
 from monitorkit.config.spec import MonitorSpec
 from monitorkit.plan.job import read_key
-from monitorkit.stats.catalog import DistributionStat, Fact, Finding, Label, Stat
+from monitorkit.stats.catalog import DistributionStat, Fact, Label, Remark, Stat
 from monitorkit.stats.distribution import Sketched, Sorted
 from monitorkit.stats.summary import Reading
 
@@ -20,7 +20,7 @@ Columns = dict[Any, Reading | list[Any]]  # by the stat's key: numbers, or label
 def compile_formula(spec: MonitorSpec, expression: Expression, device: torch.device) -> Callable[[Results], Columns]:
     """The function that gives a stat's column or, for a user's function, one for each thing that it returned."""
     stat, name = expression.stat, expression.key
-    if isinstance(stat, Finding):
+    if isinstance(stat, Remark):
         return lambda results: {}
     key = read_key(spec, expression.terms[0])
     if isinstance(stat, Label):

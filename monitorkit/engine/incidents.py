@@ -22,7 +22,7 @@ from monitorkit.plan.layers import ROOT, Inventory
 from monitorkit.plan.roles import is_leaf
 from monitorkit.report.evidence import Origin, seen_in
 from monitorkit.report.origin import find_origin
-from monitorkit.sinks.base import Report, describe
+from monitorkit.sinks.base import Report
 from monitorkit.sources.picking import tensors_in
 
 # These are counted apart, so that a noisy start cannot use up the incident that matters.
@@ -90,7 +90,7 @@ class Incidents:
                 continue
             self._written[kind] += 1
             rule = {"monitor": report.job.label, **asdict(firing)}
-            self._write(report.step, describe(report, firing), rule, is_spike)
+            self._write(report.step, report.message, rule, is_spike)
 
     def _reached_gradients(self, reports: Sequence[Report]) -> bool:
         """Whether the non-finite values of one step did, or may have."""

@@ -1,6 +1,8 @@
 """One job at run time: what it remembers between readings, and how a reading becomes its reports."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +17,12 @@ from monitorkit.engine.program import REDUCERS
 from monitorkit.plan.job import BLAME, RANK, Job
 from monitorkit.plan.layers import TOTAL
 from monitorkit.reducers.base import Pending
+from monitorkit.report import words
 from monitorkit.rules.rule import Outcome, Rule, Verdict
 from monitorkit.sinks.base import Cell, Firing, Histogram, Report
+from monitorkit.sources.base import Evidence
 from monitorkit.sources.loss_scale import COLLAPSED
-from monitorkit.stats.catalog import Finding, size_degree
+from monitorkit.stats.catalog import Remark, size_degree
 from monitorkit.stats.history import History
 from monitorkit.stats.summary import Reading, reveals_nonfinite
 
@@ -63,6 +67,9 @@ class Monitor:
         last_read: The `n` of the last reading. LBFGS and accumulation call a hook several times for one `n`.
         pooled: The results of the open period.
         verdict: The rule's latest.
+        last_skipped: The last step that its rule or a GradScaler has kept from the weights, as far as it knows.
+        cases: The steps that await an autopsy, each with its firing, or with none for a GradScaler's overflow.
+        evidence: Gives what its source has to say about a stat's value.
         owed: The optimizers that sat a due step out, each with whether that step was to be logged.
         is_late: The coming reading stands for a logged one that was missed.
     """
@@ -91,12 +98,16 @@ class Monitor:
         self.is_open = self.is_late = False
         self.pooled: Results = {}
         self.verdict: Verdict | None = None
+        self.last_skipped: int | None = None
+        self.wants_autopsy = "autopsy" in spec.actions
+        self.cases: list[tuple[int, Firing | None]] = []
+        self.evidence: Callable[[str], Evidence | None] = lambda stat: None
         self._sums: dict[Any, tuple[np.ndarray, np.ndarray]] = {}  # of the readings, and their number: `reduce: mean`
         self._histories: dict[str, History] = {}
         stats = spec.plain_stats.values() if spec.kind == "numbers" else ()
         self._formulas = [compile_formula(spec, stat, self.device) for stat in stats]
         self._listed = [(x.plain.key, x.history, isinstance(x.stat, UserStat)) for x in spec.measured]
-        self._has_findings = any(isinstance(stat.stat, Finding) for stat in spec.stats)
+        self._has_remarks = any(isinstance(stat.stat, Remark) for stat in spec.stats)
         self._rule = self._make_rule() if spec.rule else None
 
     def _make_rule(self) -> Rule:
@@ -192,16 +203,22 @@ class Monitor:
             if not (rule and history is rule.own_history) and isinstance(reading := plain.get(key), Reading):
                 history.push(reading)
 
-        reports = []
-        if tick.is_logged:
-            cells = {key: _cells(column) for key, column in columns.items()}
-            cells = _with_findings(job, cells) if self._has_findings else cells
-            reports.append(Report(job, tick.step, job.groups, cells, tensors, firing))
-        elif firing:
-            reports.append(Report(job, tick.step, job.groups, {}, firing=firing))
+        if tick.is_logged or (firing and not tick.is_repeat):
+            reports = [self._with_values(columns, tensors, tick.step, firing)]
+        else:
+            unlogged = None if tick.is_repeat else partial(self._with_values, columns, {}, tick.step, None)
+            reports = [Report(job, tick.step, job.groups, {}, firing=firing, is_empty=True, unlogged=unlogged)]
         if rule and (tick.is_logged or (firing and not tick.is_repeat)):
             reports.append(Report(job, tick.step, (TOTAL,), {"fired": [rule.firings]}, is_count=True))
         return reports
+
+    def _with_values(
+        self, columns: Columns, tensors: dict[str, dict[str, Tensor]], step: int, firing: Firing | None
+    ) -> Report:
+        cells = {key: _cells(column) for key, column in columns.items()}
+        cells = _with_remarks(self.job, cells) if self._has_remarks else cells
+        is_empty = not tensors and all(cell is None for column in cells.values() for cell in column)
+        return Report(self.job, step, self.job.groups, cells, tensors, firing, is_empty=is_empty)
 
     def _derive(self, plain: Columns) -> tuple[Columns, dict[str, dict[str, Tensor]]]:
         """The columns that the monitor lists, and the tensors that go to its file."""
@@ -229,28 +246,42 @@ class Monitor:
         overflowed = None if measurement.overflowed is None else measurement.overflowed.numpy()
         self.verdict = rule.test(base, tick.step, overflowed, tested)
         outcome = None if overflowed else rule.update(base, tested, self.verdict, tick.step)
-        return self._firing(rule, outcome, measurement) if outcome else None
+        firing = self._firing(rule, outcome, measurement, columns, tick.step) if outcome else None
+        if overflowed or self.verdict.skips:
+            self.last_skipped = tick.step
+        if self.wants_autopsy and (firing or overflowed):
+            self.cases.append((tick.step, firing))
+        return firing
 
-    def _firing(self, rule: Rule, outcome: Outcome, measurement: Measurement) -> Firing:
-        group, value = self.job.groups[outcome.group], outcome.value
-        threshold = rule.spec.above if rule.spec.above is not None and value > rule.spec.above else rule.spec.below
+    def _firing(self, rule: Rule, outcome: Outcome, measurement: Measurement, columns: Columns, step: int) -> Firing:
+        spec, group = self.job.spec, self.job.groups[outcome.group]
         rank = -1 if measurement.rank is None else int(measurement.rank)
-        return Firing(
-            group=group,
-            layer=self._likeliest_layer(measurement.blame) if group == TOTAL and measurement.blame else None,
-            rank=rank if rank >= 0 else None,
-            value=value,
-            threshold=threshold if math.isfinite(value) else None,
-            firings=rule.firings,
-            skipped=outcome.skipped,
-            level_changed=outcome.level_changed,
-            exhausted=outcome.exhausted,
-        )
+        fields: dict[str, Any] = outcome._asdict() | {
+            "group": group,
+            "layer": self._likeliest_layer(measurement.blame) if group == TOTAL and measurement.blame else None,
+            "rank": rank if rank >= 0 else None,
+            "firings": rule.firings,
+        }
+        kind, severity = words.kind_of(fields, spec.name, spec.plain), words.severity_of(fields, spec.plain)
+        if evidence := self.evidence(rule.spec.stat):
+            fields["layer"], text = (
+                evidence.layer,
+                " ".join(filter(None, [evidence.text, evidence.fix or rule.spec.hint])),
+            )
+            severity = severity if evidence.is_certain else "note"
+        else:
+            detail = getattr(spec.tested and spec.tested.stat, "detail", None)
+            row = {key: _cells(column)[outcome.group] for key, column in columns.items() if detail}
+            said = fields | {"step": step, "stat": rule.spec.stat, "detail": detail and detail(row)}
+            text = words.sentence(said, spec.plain)
+        return Firing(**fields, kind=kind, severity=severity, text=text)
 
-    def _likeliest_layer(self, blame: Pending) -> str:
+    def _likeliest_layer(self, blame: Pending) -> str | None:
+        """A NaN spreads at once, so one of several layers that have it is no likelier than the others."""
         summary = blame.finish(CPU)
         sizes = torch.stack([summary[field] for field in self.job.reads[BLAME].fields if field != "count"]).sum(0)
-        return self.job.suspects[sizes.nan_to_num(torch.inf).where(summary["count"] > 0, -1.0).numpy().argmax()].name
+        sizes = sizes.nan_to_num(torch.inf, torch.inf).where(summary["count"] > 0, -1.0).numpy()
+        return self.job.suspects[sizes.argmax()].name if np.isinf(sizes).sum() < 2 else None
 
     def _numbers(self, column: Reading | list[Any] | None) -> Reading:
         """A user's function may return nothing, or text, which gives no number to test or to average."""
@@ -309,11 +340,11 @@ def _cells(column: Reading | list[Any]) -> list[Cell]:
     return [cell if is_known else None for cell, is_known in zip(cells, column.known.tolist(), strict=True)]
 
 
-def _with_findings(job: Job, columns: dict[str, list[Cell]]) -> dict[str, list[Cell]]:
-    """The monitor's own columns, without those that were only measured for its findings."""
+def _with_remarks(job: Job, columns: dict[str, list[Cell]]) -> dict[str, list[Cell]]:
+    """The monitor's own columns, without those that were only measured for its remarks."""
     shown: dict[str, list[Cell]] = {}
     for stat in job.spec.stats:
-        if isinstance(finding := stat.stat, Finding):
+        if isinstance(finding := stat.stat, Remark):
             rows = zip(*(columns[key] for key in finding.inputs), strict=True)
             shown[stat.key] = [finding.explain(dict(zip(finding.inputs, row, strict=True))) for row in rows]
         else:

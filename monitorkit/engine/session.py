@@ -1,5 +1,6 @@
 """One run of a loop, such as a `fit`: its set-up, the compiling of its plan, its saved state and its end."""
 
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -21,6 +22,8 @@ from monitorkit.messages import Messages, log
 from monitorkit.plan.compile import compile_plan
 from monitorkit.plan.job import Plan
 from monitorkit.plan.layers import Inventory
+from monitorkit.report.assessment import summary
+from monitorkit.report.findings import assess
 from monitorkit.sinks.base import Sink
 from monitorkit.sinks.console import ConsoleLog, ConsoleTables, show
 from monitorkit.sinks.record import RecordSink
@@ -104,8 +107,24 @@ class Session:
             elif name in _EARLY:
                 self._run_early(hook)
         finally:
+            if self._clock.is_fitting and self._engine is not None and name in ("on_fit_end", "on_exception"):
+                self._conclude("finished" if name == "on_fit_end" else "interrupted")
             if name in ("teardown", "on_exception"):
                 self.close()
+
+    def _conclude(self, state: str) -> None:
+        """Reads the findings back from the record, so that they are the ones that every other reader gets."""
+        if self._loop.rank != 0 or self._config.options.dry_run or not self._config.monitors:
+            return
+        self._delivery.tell("note_end", state)
+        try:
+            with warnings.catch_warnings(record=True):  # of a missing earlier launch, which `load` will repeat
+                assessment = assess(self._launch.folder)
+        except (OSError, ValueError):
+            return  # the record's own failure has been reported
+        if assessment.findings or assessment.checked or assessment.unchecked:
+            log.info("%s", summary(assessment))
+        self._delivery.tell("conclude", assessment)
 
     def _optimizers_now(self) -> list[object]:
         """The optimizers and the sizes of their groups: cheap enough to compare at every batch."""

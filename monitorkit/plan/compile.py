@@ -17,7 +17,7 @@ from monitorkit.hooks import HOOKS
 from monitorkit.plan.job import BLAME, Job, Plan, Probe, Read, read_key, reducer_kind
 from monitorkit.plan.layers import TOTAL, Inventory, Layer, group, select
 from monitorkit.plan.roles import type_names
-from monitorkit.stats.catalog import STATS, Finding, Stat, size_degree
+from monitorkit.stats.catalog import STATS, Remark, Stat, size_degree
 from monitorkit.stats.summary import reveals_nonfinite
 
 
@@ -149,7 +149,7 @@ def _needs(spec: MonitorSpec) -> dict[str, tuple[Probe, set[str]]]:
         )
         return needs.setdefault(read_key(spec, term), (probe, {"count"}))[1]
 
-    for term in (term for stat in spec.measured for term in stat.terms if not isinstance(term.stat, Finding)):
+    for term in (term for stat in spec.measured for term in stat.terms if not isinstance(term.stat, Remark)):
         fields_of(term).update(getattr(term.stat, "needs", [term.stat.name]))
     count = Term(STATS["count"])
     if all(probe.source != spec.source for probe, _ in needs.values()):

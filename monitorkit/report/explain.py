@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from monitorkit.formats import INCIDENT_FORMAT, INCIDENT_VERSION, INCIDENTS, check_header
+from monitorkit.report import words
 from monitorkit.report.load import find_record, lineage
 
 _LOST_THE_OTHERS = re.compile(r"^Dist(Backend|Network|Store)?Error\b|^RuntimeError\b.*(gloo/transport|NCCL|by peer)")
@@ -44,7 +45,7 @@ def explain(dir: str | os.PathLike[str], as_json: bool = False) -> str:
         return "None of this run's incidents can be read."
     if others := sorted(launch.parent.glob(f"*/{INCIDENTS}")):
         return f"This launch has no incident. The latest that has one is {others[-1].parent}"
-    return "This run has no incident. They are written under the preset flight_recorder, or by `then: incident`."
+    return "This run has no incident. The presets autopsy and flight_recorder write them, as does `then: incident`."
 
 
 def _folder_of(dir: str | os.PathLike[str]) -> Path:
@@ -78,31 +79,51 @@ def _verdict(folder: Path, ranks: list[dict[str, Any]]) -> dict[str, Any]:
     # A rank that lost the others only echoes what happened to one of them.
     witnesses = [incident for incident in ranks if not _LOST_THE_OTHERS.search(incident["cause"])]
     raised = [incident for incident in witnesses if incident["rule"] is None]
-    first = min(raised or witnesses or ranks, key=lambda incident: incident["origin"]["position"])
-    origin, world = first["origin"], first["world_size"]
-    rank = _rank_at_fault(first, witnesses, raised) if world > 1 else first["rank"]
-    lines = [first["cause"], origin["text"]]
+    located = [incident for incident in witnesses if (incident.get("autopsy") or {}).get("is_located")]
+    first = min(located or raised or witnesses or ranks, key=lambda incident: incident["origin"]["position"])
+    origin, world, autopsy = first["origin"], first["world_size"], first.get("autopsy") or {}
+    rank = first["rank"] if world == 1 or len(located) == 1 else _rank_at_fault(first, witnesses, raised)
+    is_replayed = bool(located) and autopsy["phase"] is not None
+
+    story = [autopsy["text"]] if is_replayed else [origin["text"], *([autopsy["text"]] if autopsy else [])]
     if world > 1 and not witnesses:
-        lines[1] = f"Rank {first['rank']} lost contact with another rank, whose own log has the cause."
+        story[0] = f"Rank {first['rank']} lost contact with another rank, whose own log has the cause."
     elif world > 1:
-        lines.append("The evidence points to no rank in particular." if rank is None else f"That was on rank {rank}.")
+        story.append("The evidence points to no rank in particular." if rank is None else f"That was on rank {rank}.")
     if len(ranks) < world:
-        lines.append(f"Only {len(ranks)} of {world} ranks left a record of it.")
-    for departure in origin["departures"][1:4]:
-        name = "{layer} ({source})" if departure["layer"] else "the batch"
-        lines.append(f"  then {name} from step {{step}}: {{factor:.3g}} times its baseline".format(**departure))
-    facts = {"Learning rate": first["lr"], "loss scale": first["loss_scale"]}
-    if known := [f"{name} {value:g}" for name, value in facts.items() if value is not None]:
-        lines.append(", ".join(known) + ".")
+        story.append(f"Only {len(ranks)} of {world} ranks left a record of it.")
+    lines = story if is_replayed else [first["cause"], *story]
+    place = autopsy if is_replayed else origin
     return {
-        "step": first["step"] if origin["step"] is None else origin["step"],
-        "layer": origin["layer"],
-        "phase": origin["phase"],
+        "step": first["step"] if is_replayed or origin["step"] is None else origin["step"],
+        "layer": place["layer"],
+        "phase": place["phase"],
         "rank": rank,
-        "micro_batch": origin["micro_batch"],
-        "text": "\n".join(lines),
+        "micro_batch": place["micro_batch"],
+        **{field: autopsy.get(field) for field in ("op", "file", "line", "samples", "ids", "epoch", "batch_idx")},
+        "kind": _kind(first),
+        "is_replayed": is_replayed,
+        "cause": first["cause"],
+        "story": ("\n" if is_replayed else " ").join(story),
+        "text": "\n".join([*lines, *_circumstances(first)]),
         "folder": str(folder),
     }
+
+
+def _kind(incident: dict[str, Any]) -> str:
+    if (rule := incident["rule"]) is None:
+        return "exception"
+    name = words.monitor_name(rule["monitor"], incident["monitors"])
+    return words.kind_of(rule, name, incident["monitors"].get(name, {}))
+
+
+def _circumstances(incident: dict[str, Any]) -> Iterator[str]:
+    for departure in incident["origin"]["departures"][1:4]:
+        name = "{layer} ({source})" if departure["layer"] else "the batch"
+        yield f"  then {name} from step {{step}}: {{factor:.3g}} times its baseline".format(**departure)
+    facts = {"Learning rate": incident["lr"], "loss scale": incident["loss_scale"]}
+    if known := [f"{name} {value:g}" for name, value in facts.items() if value is not None]:
+        yield ", ".join(known) + "."
 
 
 def _rank_at_fault(first: dict[str, Any], witnesses: list[dict[str, Any]], raised: list[dict[str, Any]]) -> int | None:

@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, TextIO
 
-from monitorkit.report.load import Firing, Values, entries, find_record, lineage, tracked_entries
+from monitorkit.report.load import Entry, Values, entries, find_record, lineage, tracked_entries
 
 
 def export(dir: Path, output: Path | None) -> None:
@@ -24,7 +24,7 @@ def export(dir: Path, output: Path | None) -> None:
         _write(tracked_entries(chain), file)
 
 
-def _write(lines: Iterable[Values | Firing], file: TextIO) -> None:
+def _write(lines: Iterable[Entry], file: TextIO) -> None:
     writer = csv.writer(file)
     writer.writerow(("step", "monitor", "stat", "group", "value"))
     for line in lines:

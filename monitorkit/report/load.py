@@ -52,6 +52,15 @@ class Firing(NamedTuple):
     line: Line
 
 
+class Remark(NamedTuple):
+    """Any other line, the header among them."""
+
+    line: Line
+
+
+Entry = Values | Firing | Remark
+
+
 def load(dir: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """A launch's values, as dicts of `step`, `monitor`, `stat`, `group` and `value`.
 
@@ -118,14 +127,16 @@ def lineage(record: Path) -> list[tuple[Path, float]]:
     return chain
 
 
-def entries(chain: list[tuple[Path, float]], advance: Advance | None = None) -> Iterator[Values | Firing]:
-    """The values and firings of a lineage, a line at a time, without those that a later launch went back on."""
+def entries(chain: list[tuple[Path, float]], advance: Advance | None = None) -> Iterator[Entry]:
+    """The lines of a lineage, one at a time, without those that a later launch went back on."""
     repeats = [_repeats(record, start) for (_, start), (record, _) in pairwise(chain)]
     for index, (record, end) in enumerate(chain):
         repeated = set().union(*repeats[index:])
         steps = {step for step, *_ in repeated}
         for entry in _own_entries(record, advance, was_resumed=end < math.inf):
-            if entry.step < end:
+            if isinstance(entry, Remark):
+                yield entry
+            elif entry.step < end:
                 yield _without(entry, repeated) if entry.step in steps and isinstance(entry, Values) else entry
 
 
@@ -151,7 +162,7 @@ def _without(values: Values, repeated: set[_Identity]) -> Values:
     return Values(step, layout, kept)
 
 
-def _own_entries(record: Path, advance: Advance | None = None, was_resumed: bool = False) -> Iterator[Values | Firing]:
+def _own_entries(record: Path, advance: Advance | None = None, was_resumed: bool = False) -> Iterator[Entry]:
     """A period that an exception cut short is reported in full by the launch that resumes it."""
     layouts: dict[int, Layout] = {}
     for line in read_lines(record, advance):
@@ -163,13 +174,15 @@ def _own_entries(record: Path, advance: Advance | None = None, was_resumed: bool
                 layouts[id] = Layout(name, stats, groups)
             case {"type": "firing", "step": int(step), "monitor": str()}:
                 yield Firing(step, line)
+            case _:
+                yield Remark(line)
 
 
 def _fits(columns: list[Any], layout: Layout) -> bool:
     return [len(column) for column in columns if isinstance(column, list)] == [len(layout.groups)] * len(layout.stats)
 
 
-def tracked_entries(chain: list[tuple[Path, float]]) -> Iterator[Values | Firing]:
+def tracked_entries(chain: list[tuple[Path, float]]) -> Iterator[Entry]:
     """`entries`, with a bar on stderr if that is a terminal."""
     console = Console(stderr=True)
     bar = Progress(console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal)

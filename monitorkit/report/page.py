@@ -8,7 +8,6 @@ from pathlib import Path
 from string import Template
 
 from monitorkit.report import figures, panels
-from monitorkit.report.findings import findings, show
 from monitorkit.report.panels import Chart, Table
 from monitorkit.report.run import Run, read_run
 
@@ -70,13 +69,13 @@ def _render(runs: Sequence[Run], library: str) -> str:
 
 def _findings(runs: Sequence[Run], index: int) -> str:
     run = runs[index]
-    found = findings(run)
+    found = run.assessment.findings
     items = "".join(
         f'<li><span class="kind {kind}">{kind}</span><span class="step">step {escape(f"{step:,}")}</span>'
         f"<p>{escape(text)}</p></li>"
-        for kind, step, text in found[:_FINDINGS]
+        for kind, _, step, _, _, text, *_ in found[:_FINDINGS]
     )
-    body = f"<ul>{items}</ul>" if found else "<p>No incident, no firing of a rule and no non-finite value.</p>"
+    body = f"<ul>{items}</ul>" if found else f"<p>{escape(run.assessment.headline)}</p>"
     heading = f'<h3>{_run_name(runs, index)} <span class="note">{escape(" · ".join(_facts(run)))}</span></h3>'
     return f'<div class="card findings">{heading}{body}{_omitted(len(found) - _FINDINGS, "findings")}</div>'
 
@@ -109,6 +108,10 @@ def _table(table: Table, runs: Sequence[Run], cells: int) -> str:
         f'<details class="card"><summary>{escape(table.title)}{_whose(runs, [table.run])}</summary>'
         f"<table>{''.join(rows)}</table>{_omitted(len(groups) - len(kept), 'rows')}</details>"
     )
+
+
+def show(value: object) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def _row(tag: str, cells: Iterable[object]) -> str:

@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from monitorkit.report.assessment import Assessment
 from monitorkit.report.explain import verdicts_along
-from monitorkit.report.load import Layout, Line, Values, find_record, lineage, tracked_entries
+from monitorkit.report.findings import Ledger
+from monitorkit.report.load import Firing, Layout, Line, Values, find_record, lineage, tracked_entries
 
 Key = tuple[str, str]  # monitor, stat
 
@@ -133,6 +135,7 @@ class Run:
     firings: dict[str, Firings]
     resumes: list[int]
     verdicts: list[dict[str, Any]]
+    assessment: Assessment
 
 
 def read_run(dir: Path) -> Run:
@@ -140,18 +143,21 @@ def read_run(dir: Path) -> Run:
     chain = lineage(record)
     blocks: dict[Layout, list[Block]] = {}
     firings: dict[str, Firings] = {}
+    ledger = Ledger()
     for entry in tracked_entries(chain):
+        ledger.add(entry)
         if isinstance(entry, Values):
             if entry.layout not in blocks:
                 blocks[entry.layout] = [Block(entry.layout.groups) for _ in entry.layout.stats]
             for block, column in zip(blocks[entry.layout], entry.columns, strict=True):
                 block.add(entry.step, column)
-        else:
+        elif isinstance(entry, Firing):
             rule = firings.setdefault(entry.line["monitor"], Firings(entry.line))
             rule.steps.append(entry.step)
             rule.skipped += bool(entry.line.get("skipped"))
     resumes = [int(end) for _, end in chain[:-1]]
-    return Run(str(dir), record.parent.name, _series(blocks), firings, resumes, verdicts_along(chain))
+    verdicts = verdicts_along(chain)
+    return Run(str(dir), record.parent.name, _series(blocks), firings, resumes, verdicts, ledger.assess(verdicts))
 
 
 def _series(blocks: dict[Layout, list[Block]]) -> dict[Key, Series]:

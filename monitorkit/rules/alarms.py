@@ -1,5 +1,6 @@
 """What a firing sets off on the host: messages, and the end of the run."""
 
+import logging
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
@@ -8,7 +9,7 @@ from monitorkit.errors import MonitorError, plural
 from monitorkit.loop import Loop
 from monitorkit.messages import RateLimit, log
 from monitorkit.rules.backups import holds_nan
-from monitorkit.sinks.base import Report, describe
+from monitorkit.sinks.base import Report
 
 _WARNING_GAP_SECS = 30
 # A guard that skips more than this many of so many steps may be starving the run.
@@ -16,12 +17,13 @@ _MOST_SKIPS, _RECENT_STEPS = 5, 100
 
 
 class Alarms:
-    """The actions `warn`, `stop` and `raise`, and the error that ends a run of skips."""
+    """The actions `warn`, `report`, `stop` and `raise`, and the error that ends a run of skips."""
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._limit = RateLimit(_WARNING_GAP_SECS)
         self._has_stopped = False
+        self._reported: set[tuple[str, str, str]] = set()
         self._skips: dict[str, deque[int]] = defaultdict(deque)  # the recent steps that each guard has skipped
         self._next_share_warning: dict[str, int] = {}
 
@@ -31,11 +33,14 @@ class Alarms:
             rule, firing, label = report.job.spec.rule, report.firing, report.job.label
             if rule is None or firing is None:
                 continue
-            text = describe(report, firing)
+            text = report.message
             # Stopping says it too.
             tells = {"warn", "alert"} & {*rule.then} and "stop" not in rule.then
             if tells and (admitted := self._limit.admit(label, text, firing.threshold is None)):
                 log.warning("%s", admitted)
+            if "report" in rule.then and (label, firing.kind, firing.severity) not in self._reported:
+                self._reported.add((label, firing.kind, firing.severity))
+                log.log(logging.INFO if firing.severity == "note" else logging.WARNING, "%s", text)
             if firing.skipped:
                 self._count_skip(report, rule)
             if firing.level_changed:

@@ -54,6 +54,7 @@ class Outcome(NamedTuple):
 
     group: int
     value: float
+    threshold: float | None
     skipped: bool
     level_changed: bool
     exhausted: bool
@@ -84,6 +85,7 @@ class Rule:
         self._held = History(len(groups), self.own_history.window) if self.own_history else None
         self._peaks = None if spec.above_peak is None else Peaks(len(groups), _ACCEPTED)
         self._recurring = Peaks(len(groups), _REFUSED)
+        self._first = np.full(len(groups), np.nan)  # the first finite reading, which a drift is measured from
 
     def test(self, plain: Reading, step: int, overflowed: Any, tested: Reading | None = None) -> Verdict:
         """Changes no state.
@@ -105,14 +107,15 @@ class Rule:
         if self._history is not None:
             broken = broken | (tested.known & (abs(tested.value) == np.inf))
         offends = broken
-        if spec.above is not None:
-            is_above = tested.known & (tested.value > spec.above)
+        below, above = self._limits()
+        if above is not None:
+            is_above = tested.known & (tested.value > above)
             if self._peaks is not None:
                 peak = np.maximum(self._peaks.value, self._recurring.value)
                 is_above = is_above & (plain.value > _beside(plain, spec.above_peak * peak))
             offends = offends | is_above
-        if spec.below is not None:
-            offends = offends | (tested.known & (tested.value < spec.below))
+        if below is not None:
+            offends = offends | (tested.known & (tested.value < below))
         offends = offends & watched
         crosses = offends if overflowed is None else offends & ~overflowed
         fires = crosses & ripe if spec.patience > 1 else crosses
@@ -125,6 +128,14 @@ class Rule:
         is_bad_batch = skips if overflowed is None else skips | (offends.any() & overflowed)
         return Verdict(broken, crosses, fires, skips, is_bad_batch, gain)
 
+    def _limits(self) -> tuple[Any, Any]:
+        """`below` and `above`. With `drift`, one that is not set lies that far from each group's first reading."""
+        below, above = self.spec.below, self.spec.above
+        if self.spec.drift is None:
+            return below, above
+        reach = np.maximum(self.spec.drift, self.spec.growth * abs(self._first))
+        return self._first - reach if below is None else below, self._first + reach if above is None else above
+
     def _gain(self, plain: Reading, baseline: Baseline | None, clipped: Any) -> Any:
         limit = self.spec.above if baseline is None else baseline.centre + self.spec.above * baseline.unit
         gains = (limit / plain.value) ** (1 / self._degree)
@@ -133,23 +144,34 @@ class Rule:
     def update(self, plain: Reading, tested: Reading, verdict: Verdict, step: int) -> Outcome | None:
         """Moves the state on by a reading on the host, unless a GradScaler has overflowed."""
         self._streak = (self._streak + 1) * verdict.crosses
+        if self.spec.drift is not None:
+            self._first = np.where(np.isnan(self._first) & tested.known & ~verdict.broken, tested.value, self._first)
         level_changed = self._remember(plain, verdict, is_armed=step >= self.spec.after)
         self._skips_in_a_row = self._skips_in_a_row + 1 if verdict.skips and not level_changed else 0
         if not verdict.fires.any():
             return None
         self.firings += 1
-        group = self._furthest(tested, verdict)
+        group, threshold = self._furthest(tested, verdict)
         value = tested.value[group] if np.isfinite(plain.value[group]) else plain.value[group]
         # A run of skips that is mostly finite may yet turn out to be a new level.
         may_be_level = self._held is not None and 2 * self._held.pushed.max() > self._skips_in_a_row
         exhausted = self._skips_in_a_row >= self.spec.max_consecutive and not may_be_level
-        return Outcome(group, float(value), bool(verdict.skips), level_changed, exhausted)
+        return Outcome(
+            group,
+            float(value),
+            threshold if np.isfinite(value) else None,
+            bool(verdict.skips),
+            level_changed,
+            exhausted,
+        )
 
-    def _furthest(self, tested: Reading, verdict: Verdict) -> int:
-        above = np.inf if self.spec.above is None else self.spec.above
-        below = -np.inf if self.spec.below is None else self.spec.below
+    def _furthest(self, tested: Reading, verdict: Verdict) -> tuple[int, float]:
+        """The group, and the limit that it crossed."""
+        limits = zip(self._limits(), (-np.inf, np.inf), strict=True)
+        below, above = (np.broadcast_to(end if limit is None else limit, tested.value.shape) for limit, end in limits)
         excess = np.where(verdict.broken, np.inf, np.maximum(tested.value - above, below - tested.value))
-        return int(np.where(verdict.fires, excess, -np.inf).argmax())
+        group = int(np.where(verdict.fires, excess, -np.inf).argmax())
+        return group, float(above[group] if tested.value[group] > above[group] else below[group])
 
     def _remember(self, plain: Reading, verdict: Verdict, is_armed: bool) -> bool:
         """Keeps what crossed out of the history, so that one spike cannot hide the next, until it proves to last."""
@@ -191,11 +213,13 @@ class Rule:
         arrays = {"count": self.firings, "streak": self._streak, "skips_in_a_row": self._skips_in_a_row}
         arrays |= {"peaks": self._peaks.largest, "recurring": self._recurring.largest} if self._peaks else {}
         held = self._held.state_dict() if self._held else None
+        arrays |= {} if self.spec.drift is None else {"first": self._first}
         return {**{name: torch.tensor(array, device="cpu") for name, array in arrays.items()}, "held": held}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.firings, self._skips_in_a_row = int(state["count"]), int(state["skips_in_a_row"])
         self._streak = np.array(state["streak"].tolist())
+        self._first = np.array(state["first"].tolist()) if "first" in state else self._first
         if self._held and state["held"]:
             self._held.load_state_dict(state["held"])
         if self._peaks and "peaks" in state:

@@ -1,7 +1,7 @@
 """What a sink is, and what it receives."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from monitorkit.config.spec import MonitorSpec
 from monitorkit.plan.job import Job
+from monitorkit.report.assessment import Assessment
 
 
 class Histogram(NamedTuple):
@@ -41,6 +42,7 @@ class Firing:
         rank: The one whose own data was worst, where that can be known.
         threshold: The one that was crossed, or `None` for a non-finite value.
         firings: How many there have been, this one included.
+        kind, severity, text: Those of its finding.
     """
 
     group: str
@@ -52,11 +54,19 @@ class Firing:
     skipped: bool
     level_changed: bool
     exhausted: bool
+    kind: str
+    severity: str
+    text: str
 
 
 @dataclass(frozen=True)
 class Report:
-    """One job's results for one step, on the host: a column per stat, with `None` where a group has no value."""
+    """One job's results for one step, on the host: a column per stat, with `None` where a group has no value.
+
+    Attributes:
+        is_empty: It holds no value at all.
+        unlogged: Between logged steps there are no columns. This gives them, for a step at which a rule fires.
+    """
 
     job: Job
     step: int
@@ -65,14 +75,17 @@ class Report:
     tensors: dict[str, dict[str, Tensor]] = field(default_factory=dict)
     firing: Firing | None = None
     is_count: bool = False  # of a rule's firings
+    is_empty: bool = False
+    unlogged: Callable[[], "Report"] | None = None
 
     @property
     def is_table(self) -> bool:
         return "table" in self.job.spec.to and bool(self.columns) and not self.is_count
 
     @property
-    def is_empty(self) -> bool:
-        return not self.tensors and all(value is None for column in self.columns.values() for value in column)
+    def message(self) -> str:
+        assert self.firing is not None
+        return f"{self.job.label}: {self.firing.text}"
 
 
 class Sink:
@@ -97,28 +110,17 @@ class Sink:
     def link_incident(self, folder: Path, text: str) -> None:
         """Is told of an incident that has been written."""
 
+    def note_unchecked(self, monitor: str, reason: str) -> None:
+        """Is told why a rule cannot be tested in this run."""
+
+    def note_end(self, state: str) -> None:
+        """Is told that training has `finished`, or been `interrupted`."""
+
+    def conclude(self, assessment: Assessment) -> None:
+        """Then takes its findings."""
+
     def note_interruption(self) -> None:
         """Is told that the reports which follow are of periods that an exception has cut short."""
 
     def close(self) -> None:
         """Called when that `fit`, `validate`, `test` or `predict` ends."""
-
-
-def describe(report: Report, firing: Firing) -> str:
-    """A firing in words."""
-    rule = report.job.spec.rule
-    assert rule is not None
-    if firing.threshold is None:
-        stat = report.job.spec.tested
-        finding = f"{stat.plain.key if stat else rule.stat} is {firing.value}, which is not finite"
-    else:
-        side = "above" if firing.value > firing.threshold else "below"
-        finding = f"{rule.stat} is {firing.value:.4g}, {side} {firing.threshold:g}"
-    blamed = "most of all" if firing.threshold is not None else "including"
-    where = firing.group + (f" ({blamed} {firing.layer})" if firing.layer else "")
-    where += f" on rank {firing.rank}" if firing.rank is not None else ""
-    outcome = " The step was skipped." if firing.skipped else " The gradients were clipped." * ("clip" in rule.then)
-    # A hint about a threshold would misdiagnose a NaN.
-    is_apt = firing.threshold is not None or (rule.above is None and rule.below is None)
-    hint = f" {rule.hint}" if rule.hint and is_apt else ""
-    return f"{report.job.label} fired at step {report.step} in {where}: {finding}.{outcome}{hint}"

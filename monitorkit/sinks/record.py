@@ -65,6 +65,14 @@ class RecordSink(Sink):
     def note_interruption(self) -> None:
         self._is_cut_short = True
 
+    def note_unchecked(self, monitor: str, reason: str) -> None:
+        if (line := {"type": "unchecked", "monitor": monitor, "reason": reason}) not in self._preamble:
+            self._preamble.append(line)
+            self._append([])
+
+    def note_end(self, state: str) -> None:
+        self._append([{"type": "end", "state": state}])
+
     def note_resume(self, launch: Path, step: int) -> None:
         self._preamble.append({"type": "resume", "from": str(launch), "step": step})
         self._append([])

@@ -12,7 +12,7 @@ import numpy as np
 from monitorkit.config.spec import MonitorSpec
 from monitorkit.messages import RateLimit, log
 from monitorkit.plan.layers import TOTAL
-from monitorkit.sinks.base import Firing, Histogram, Report, Sink, describe
+from monitorkit.sinks.base import Firing, Histogram, Report, Sink
 from monitorkit.sinks.console import table_of, text_of
 
 _ALERT_GAP_SECS = 600
@@ -131,7 +131,7 @@ class WandbSink(Sink):
         run, label = self._run(), report.job.label
         # The charted count only moves on logged steps.
         run.summary[f"{self._prefix}{label}/fired/total"] = firing.firings
-        if "alert" in report.job.spec.actions and (text := self._alerts.admit(label, describe(report, firing))):
+        if "alert" in report.job.spec.actions and (text := self._alerts.admit(label, report.message)):
             run.alert(title=_cut(f"monitorkit: {label}", 63), text=_cut(text, 4095), level="WARN")
 
 

@@ -36,6 +36,21 @@ class Average(NamedTuple):
 Number = Tensor | Average | float | Callable[[], float]  # a function, for a number that would have to be waited for
 
 
+class Evidence(NamedTuple):
+    """What a check has measured, and what a finding says of it.
+
+    Attributes:
+        fix: What to do, where that is not the rule's hint.
+        is_certain: False where it may be meant so, which makes the finding a note.
+    """
+
+    value: float
+    text: str = ""
+    layer: str | None = None
+    fix: str | None = None
+    is_certain: bool = True
+
+
 class Listener(Protocol):
     """A reducer, as a source sees it."""
 
@@ -101,9 +116,17 @@ class Source:
     def release(self) -> None:
         """Lets go of what it has held for a batch."""
 
+    def evidence(self, stat: str) -> Evidence | None:
+        """The words for a fact's latest value, in place of those that a rule would find for it."""
+        return None
+
     def why_empty(self, hook: str) -> str | None:
         """The likely reason that a reading found nothing, unless that has been said."""
         return "its source gave no tensor for any of its layers"
+
+    def why_no_value(self, job: Job) -> str | None:
+        """The same for a source whose reasons differ between its stats."""
+        return self.why_empty(job.hook.name)
 
     def why_silent(self, job: Job) -> str | None:
         """After a job's first reading, what to say about the layers that gave nothing."""

@@ -103,7 +103,7 @@ class Label(Fact):
 
 
 @dataclass(frozen=True)
-class Finding(BaseStat):
+class Remark(BaseStat):
     """Words for what some other stats show."""
 
     inputs: tuple[str, ...]
@@ -249,8 +249,8 @@ NAMED: dict[str, BaseStat] = {
         lambda s: (s["changes"] > 0).double(),
         defined=lambda s: s["count"] > 1,
     ),
-    "unused": Finding("unused", "names a trainable parameter with no gradient", audit.UNUSED_INPUTS, audit.unused),
-    "finding": Finding("finding", "says what keeps a parameter from training", audit.AUDIT_INPUTS, audit.audit),
+    "unused": Remark("unused", "names a trainable parameter with no gradient", audit.UNUSED_INPUTS, audit.unused),
+    "finding": Remark("finding", "says what keeps a parameter from training", audit.AUDIT_INPUTS, audit.audit),
     # The attention source hands over one of these values per query.
     "max_logit": Stat("max_logit", "attention's largest scaled q.k", ("max",), lambda s: s["max"]),
     "entropy": Stat("entropy", "the mean entropy of attention's weights, in nats", ("mean",), lambda s: s["mean"]),

@@ -62,6 +62,11 @@ def tensor_files(launch):
     return files
 
 
+def corrected(firing):
+    """For a NaN in all gradients, the release named the model's first parameter."""
+    return firing | {"layer": None} if firing["threshold"] is None else firing
+
+
 def monitor_state(path):
     return torch.load(path, weights_only=True)["callbacks"]["MonitorOrchestrator"]
 
@@ -110,7 +115,7 @@ def test_pooled_periods_and_histories_log_the_released_values(answers, stateful)
 @pytest.mark.parametrize("run", RUNS)
 def test_rules_fire_as_they_did(request, released, run):
     today = reading.firings(request.getfixturevalue(run))
-    assert_none(differences(reading.firings(first_launch(released / run)), today, rtol=1e-3))
+    assert_none(differences([*map(corrected, reading.firings(first_launch(released / run)))], today, rtol=1e-3))
 
 
 @pytest.mark.parametrize("run", RUNS)
@@ -158,6 +163,7 @@ def test_an_incident_has_the_released_fields(released, shipped, incident):
     assert set(then) <= set(today)
     assert set(then["origin"]) <= set(today["origin"])
     fields = ("format", "version", "step", "rank", "world_size", "lr", "loss_scale", "rule")
+    then["rule"] = corrected(then["rule"])
     assert_none(differences({field: then[field] for field in fields}, today, rtol=1e-3))
 
 

@@ -224,7 +224,7 @@ def test_an_exception_leaves_an_incident_with_the_unfinished_step():
 def test_a_rule_that_raises_a_step_late_leaves_one_incident_with_the_batch_at_fault(device, then):
     orchestrator = recorder("~monitors.incident_on_grad", f"monitors.incident_on_loss.then={then}", save_batch=True)
     data = batches(16)
-    with pytest.raises(MonitorError, match="fired at step 13"):
+    with pytest.raises(MonitorError, match="At step 13 the loss was NaN"):
         fit(orchestrator, with_act(torch.log), data, **on_device())
     (folder,) = orchestrator.run_dir.glob("incidents/*")
     assert [(x["step"], x["layer"]) for x in verdicts(folder)] == [(STEP, "net.h.1.act")]

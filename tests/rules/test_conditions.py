@@ -115,14 +115,12 @@ def test_stop_ends_the_run_cleanly_despite_min_epochs(caplog):
     task = Scripted()
     fit(shipped("stop_on_nan_loss"), task, script(1, 1, NAN, 1, 1), min_epochs=3, max_epochs=3)
     assert (task.global_step, task.trainer.state.finished, task.trainer.min_epochs) == (3, True, 3)
-    assert warnings_in(caplog) == [
-        "stop_on_nan_loss fired at step 2 in total: loss is nan, which is not finite. Stopping."
-    ]
+    assert warnings_in(caplog) == ["stop_on_nan_loss: At step 2 the loss was NaN. Stopping."]
 
 
 def test_raise_says_everything():
     with pytest.raises(
-        MonitorError, match=r"m fired at step 1 in total \(most of all net.w\): l2 is 7, above 5. Look!"
+        MonitorError, match=r"m: At step 1 the gradient norm was 7, above the limit of 5, most of all in net.w. Look!"
     ):
         fires([1, 7], "raise", above=5, hint="Look!")
 

@@ -128,7 +128,8 @@ def test_warn_shows_what_would_have_happened(caplog):
     assert task.net["w"][1] == -18
     assert fired_at(orchestrator) == [10]
     assert warnings_in(caplog) == [
-        "skip_spikes fired at step 10 in total (most of all net.w): absmax_ratio is 8, above 5."
+        "skip_spikes: At step 10 the largest gradient was 8 times its recent average, above the limit of 5, "
+        "most of all in net.w."
     ]
 
 

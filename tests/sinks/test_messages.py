@@ -8,7 +8,7 @@ from monitorkit import MonitorOrchestrator
 from tests.support.training import batches, fit
 
 NOISY = {"m": {"source": "param", "stats": "count", "when": {"above": 1, "after": 1}}}
-WARNING = "m fired at step 1 in total: count is 225, above 1."
+WARNING = "m: At step 1 the count of the weights was 225, above the limit of 1."
 
 
 @pytest.mark.parametrize("bar", [RichProgressBar, TQDMProgressBar])
@@ -21,7 +21,7 @@ def test_a_message_is_shown_once_on_a_line_of_its_own_and_kept_in_the_files(tmp_
     finally:
         del logging.root.handlers[-2:]
         handlers[1].close()
-    shown = [line for line in capsys.readouterr().out.splitlines() if "fired" in line]
+    shown = [line for line in capsys.readouterr().out.splitlines() if "m: At step" in line]
     assert shown == [f"monitorkit: {WARNING}"]
     assert f"WARNING {WARNING}" in (orchestrator.run_dir / "rank0.log").read_text()
     assert WARNING in (tmp_path / "app.log").read_text()
