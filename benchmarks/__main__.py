@@ -13,7 +13,8 @@ import torch
 
 from benchmarks.measure import DEVICE, ON_GPU
 
-SUITES = ("device", "weights", "activations", "guards", "harm", "attention", "peers", "steps", "scaling", "report")
+COSTS = ("device", "weights", "activations", "guards", "attention", "peers", "steps", "scaling", "report")
+SUITES = (*COSTS, "harm", "autopsy")
 
 
 def backends() -> list[str]:

@@ -125,18 +125,21 @@ def offline_wandb() -> Iterator[WandbLogger]:
 
 
 def fit(module: LightningModule, callbacks: Sequence[Callback], steps: int, data: Any = 0, **options: Any) -> None:
+    fit_on(module, callbacks, [data] * steps, **options)
+
+
+def fit_on(module: LightningModule, callbacks: Sequence[Callback], batches: Sequence[Any], **options: Any) -> None:
     with tempfile.TemporaryDirectory() as folder:
         quiet: dict[str, Any] = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-        quiet["accelerator"] = DEVICE.type
+        quiet |= {"accelerator": DEVICE.type, "max_epochs": 1}
         trainer = Trainer(
             devices=1,
-            max_epochs=1,
             callbacks=list(callbacks),
             default_root_dir=folder,
             enable_model_summary=False,
             **quiet | options,
         )
-        trainer.fit(module, DataLoader([data] * steps, batch_size=None))  # type: ignore[arg-type]
+        trainer.fit(module, DataLoader(batches, batch_size=None))  # type: ignore[arg-type]
 
 
 class _Shuffle(Callback):

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from monitorkit.diagnose.offline import replay
     from monitorkit.errors import ConfigError, MonitorError
     from monitorkit.loops.lightning import MonitorOrchestrator
     from monitorkit.report.findings import findings
@@ -12,7 +13,17 @@ if TYPE_CHECKING:
     from monitorkit.sources.base import Source
     from monitorkit.stats.catalog import MergeableStat
 
-__all__ = ["ConfigError", "MergeableStat", "MonitorError", "MonitorOrchestrator", "Sink", "Source", "findings", "load"]
+__all__ = [
+    "ConfigError",
+    "MergeableStat",
+    "MonitorError",
+    "MonitorOrchestrator",
+    "Sink",
+    "Source",
+    "findings",
+    "load",
+    "replay",
+]
 
 # Imported on first use: the Hydra plugin and the readers of a finished run must not pay for torch.
 _MODULES = {
@@ -24,6 +35,7 @@ _MODULES = {
     "Source": "sources.base",
     "findings": "report.findings",
     "load": "report.load",
+    "replay": "diagnose.offline",
 }
 
 

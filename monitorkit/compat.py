@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
 
 _NOTHING = nullcontext()
 
@@ -47,6 +50,29 @@ def is_unscaled(scaler: Any, optimizer: Optimizer) -> bool:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def running_node() -> tuple[str, int] | None:
+    """The name and the sequence number of the autograd node whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else (node.name(), node._sequence_nr())
+
+
+def newest_node() -> int:
+    """The sequence number of the autograd node that this thread made last."""
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an aten op changes in place."""
+    if not op._schema.is_mutable:
+        return []
+    given = arguments_of(op, args, kwargs)
+    return [given.get(x.name) for x in op._schema.arguments if x.alias_info and x.alias_info.is_write]
+
+
+def arguments_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {x.name: value for x, value in zip(op._schema.arguments, args, strict=False)} | kwargs
 
 
 def in_plain_backward() -> bool:

@@ -9,6 +9,7 @@ VERSION = 1
 INCIDENTS = "incidents"
 INCIDENT_FORMAT = "monitorkit-incident"
 INCIDENT_VERSION = 1
+WEIGHTS = "weights.safetensors"
 
 TENSOR_FILE_VERSION = 1
 CHECKPOINT_VERSION = 1

@@ -3,12 +3,26 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.optim import Optimizer
 
 from monitorkit.devices import CPU
+
+
+class Rerun(NamedTuple):
+    """A way to run the current micro-batch's forward again, later, with nothing logged.
+
+    Attributes:
+        forward: Takes a batch, and gives the loss or, where the loop cannot see that, the model's output.
+        precision: The context to call it in, such as autocast.
+        batch_idx: The micro-batch's index in its epoch.
+    """
+
+    forward: Callable[[Any], Any]
+    precision: Callable[[], AbstractContextManager[Any]] = nullcontext
+    batch_idx: int | None = None
 
 
 class Loop:
@@ -20,6 +34,7 @@ class Loop:
         stage: What the loop was started for: `train`, `validate`, `test` or `predict`.
         scaler: Its `GradScaler`.
         is_manual: The model's code calls backward and the optimizers, as it likes.
+        is_evaluating: The model is being evaluated between two steps, which the loop has no hooks for.
         owns_gradients: The name of a library, such as DeepSpeed, that keeps the gradients and the step to itself.
     """
 
@@ -29,6 +44,7 @@ class Loop:
     rank, world_size = 0, 1
     scaler: Any = None
     is_manual = False
+    is_evaluating = False
     owns_gradients: str | None = None
 
     def __init__(self, model: nn.Module) -> None:
@@ -51,6 +67,16 @@ class Loop:
 
     def epoch(self) -> int:
         return 0
+
+    def batches_in_epoch(self) -> float:
+        return math.inf
+
+    def why_no_rerun(self) -> str | None:
+        """What keeps `rerun` from working."""
+        return None
+
+    def rerun(self) -> Rerun:
+        raise NotImplementedError
 
     def steps_in_run(self) -> float:
         return math.inf

@@ -16,4 +16,5 @@ callbacks:
     on_error: warn
     dry_run: false
     save_batch: false
+    save_weights: false
     sinks: []

@@ -132,6 +132,7 @@ _OPTIONS: dict[str, Parser[Any]] = {
     "max_keys": integer(1),
     "on_error": choice("policy", ("warn", "raise")),
     "save_batch": values.boolean,
+    "save_weights": values.boolean,
     "dry_run": values.boolean,
     "sinks": _sinks,
 }

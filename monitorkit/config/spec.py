@@ -156,6 +156,7 @@ class Options:
     on_error: str = "warn"
     dry_run: bool = False
     save_batch: bool = False
+    save_weights: bool = False
     sinks: tuple[Any, ...] = ()
 
 

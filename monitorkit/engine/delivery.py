@@ -40,7 +40,7 @@ class Delivery:
             except Exception as error:
                 self._messages.failed(sink.name, error)
 
-    def deliver(self, reports: list[Report], sources: Sources) -> None:
+    def deliver(self, reports: list[Report], sources: Sources, last_step: int) -> None:
         # A step at which a rule fires is logged by every monitor that has looked at it.
         eventful = {report.step for report in reports if report.firing}
         reports = [x.unlogged() if x.unlogged else x for x in reports if not x.unlogged or x.step in eventful]
@@ -55,8 +55,10 @@ class Delivery:
         for step, row in rows.items():
             if row:
                 self.tell("log", step, row)
-        if fired := [report for report in reports if report.firing]:
-            self.incidents.on_reports(fired)
+        fired = [report for report in reports if report.firing]
+        if self.incidents.is_on:
+            self.incidents.on_reports(fired, last_step)
+        if fired:
             self._alarms.handle(fired)
 
     def _add_to_row(self, row: dict[str, float | Histogram], report: Report) -> None:

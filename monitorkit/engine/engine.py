@@ -12,6 +12,7 @@ import torch
 from monitorkit import compat
 from monitorkit.devices import CPU, plain_math, traits
 from monitorkit.engine import checkpoint
+from monitorkit.engine.autopsies import Autopsies
 from monitorkit.engine.clock import Clock
 from monitorkit.engine.delivery import Delivery
 from monitorkit.engine.manual import ManualSchedule
@@ -65,7 +66,10 @@ class Engine:
         self._active = list(dict.fromkeys(sources[read.probe.source] for read in self._job_of))
         self._listening = [source for source in self._active if type(source).listen is not Source.listen]
         needs_batch = any(type(source).see_batch is not Source.see_batch for source in self._listening)
-        self._takes_batches = needs_batch or delivery.incidents.saves_batches
+        wants_autopsy = any(monitor.wants_autopsy for monitor in self._monitors)
+        delivery.incidents.keeps_batches |= wants_autopsy
+        delivery.incidents.why_no_autopsy = plan.why_no_autopsy
+        self._takes_batches = needs_batch or delivery.incidents.keeps_batches
         self._listened_hooks = {
             x.hook for read, x in self._job_of.items() if sources[read.probe.source] in self._listening
         }
@@ -74,12 +78,15 @@ class Engine:
         }
         self._programs = Programs(sources, Workspace(self._device, self._backend, sources.topology, self._on_failure))
         self._bookkeeping = {name: [call] for name, call in sources.loss_scale.callbacks().items()}  # even when idle
-        is_guarded = any(job.spec.changes_step for job in plan.jobs)
+        is_guarded = wants_autopsy or any(job.spec.changes_step for job in plan.jobs)
         is_manual = self._loop.is_manual and bool(self._in_batch.get("train"))
         self._guards = self._install_guards(plan) if is_guarded or is_manual else None
         self._manual = ManualSchedule(self._in_batch["train"], sources.optimizers, messages) if is_manual else None
         self._may_stop = any("stop" in job.spec.actions for job in plan.jobs)
         on_device = {monitor for monitor in self._monitors if self._is_decided_on_device(monitor.job)}
+        self._autopsies = None
+        if wants_autopsy and self._guards:
+            self._autopsies = Autopsies(self._monitors, sources, delivery.incidents, self._guards.backup)
         decide = self._guards.submit if self._guards else lambda job, verdict: None
         self._pipeline = Pipeline(sources, self._programs, decide, on_device, clock, messages)
         delivery.incidents.rings = [monitor for monitor in self._monitors if isinstance(monitor, RingMonitor)]
@@ -171,6 +178,8 @@ class Engine:
         if readings or closing:
             self._pipeline.submit(readings, closing, self._clock.train_step, alone=self._loop.is_interrupted())
         if hook is _BEFORE_STEP and optimizer is not None and self._guards:
+            if self._autopsies:
+                self._autopsies.run(unstepped=self._clock.train_step)
             self._guards.clip(optimizer)
 
     def _due(self, hook: Hook, optimizer: int | None = None) -> list[Monitor]:
@@ -197,8 +206,6 @@ class Engine:
         n = self._clock.n(hook)
         if hook.stage == "train":
             self._micro_batch = n, self._micro_batch[1] + 1 if self._micro_batch[0] == n else 0
-            if self._delivery.incidents.saves_batches:
-                self._delivery.incidents.start_batch(n)
             if self._restored_epoch is not None:
                 self._end_restored_epoch()
 
@@ -208,7 +215,7 @@ class Engine:
                 job = monitor.job
                 if job.hook in self._listened_hooks:
                     due.setdefault((job.hook, job.optimizer), []).append(job)
-                if monitor.changes_step and self._guards and job.spec.rule and n >= job.spec.rule.after:
+                if monitor.precedes_step and self._guards and job.spec.rule and n >= job.spec.rule.after:
                     self._guards.open_window()
         for jobs in due.values():
             self._programs.get(tuple(jobs)).listen(hook.stage, n, self._micro_batch[1])
@@ -216,8 +223,8 @@ class Engine:
             self._loop.forward_batches(hook.stage, batch, partial(self._on_batch, hook.stage))
 
     def _on_batch(self, stage: str | None, batch: Any) -> None:
-        if stage == "train" and self._delivery.incidents.saves_batches:
-            self._delivery.incidents.note_batch(batch)
+        if stage == "train" and self._delivery.incidents.keeps_batches:
+            self._delivery.incidents.note_batch(self._clock.train_step, batch, self._sources)
         for source in self._listening:
             source.see_batch(batch)
 
@@ -242,7 +249,7 @@ class Engine:
                 loop.awaits_values(self._labels) or (self._may_stop and loop.saves_checkpoint())
             )
             self._deliver(self._pipeline.flush if is_awaited else self._pipeline.end_step)
-        if is_training and not (self._pipeline or self._delivery.incidents.saves_batches):
+        if is_training and not (self._pipeline or self._delivery.incidents.keeps_batches):
             step = self._clock.steps_done
             upcoming = [step if x.owed else x.schedule.next_due(step) for x in self._in_batch.get("train", ())]
             self._idle = range(step, int(min([*upcoming, sys.maxsize])))
@@ -302,10 +309,12 @@ class Engine:
         try:
             with plain_math(self._device):
                 reports = get_reports()
+                if self._autopsies and not self._loop.is_interrupted():
+                    self._autopsies.run(unstepped=self._clock.steps_done)
             if self._guards and self._guards.has_failed:
                 reports = [_not_skipped(x) if x.step == self._clock.train_step else x for x in reports]
             if reports:
-                self._delivery.deliver(reports, self._sources)
+                self._delivery.deliver(reports, self._sources, self._clock.steps_done - 1)
         except Exception as error:
             self._messages.failed("Delivering results", error)
 

@@ -82,6 +82,7 @@ class Monitor:
         self.device = device if is_early else CPU
         self.schedule = Schedule.of(spec)
         self.changes_step = spec.changes_step
+        self.precedes_step = spec.rule is not None and spec.rule.precedes_step
         self.minds_overflow = spec.rule is not None and spec.source_info.is_gradient and period == "step"
         in_evaluation = job.hook.in_evaluation_batch
         # Pooled summaries can wait for the end of the period to meet the other ranks'; a mean of readings cannot.
@@ -280,8 +281,8 @@ class Monitor:
         """A NaN spreads at once, so one of several layers that have it is no likelier than the others."""
         summary = blame.finish(CPU)
         sizes = torch.stack([summary[field] for field in self.job.reads[BLAME].fields if field != "count"]).sum(0)
-        sizes = sizes.nan_to_num(torch.inf, torch.inf).where(summary["count"] > 0, -1.0).numpy()
-        return self.job.suspects[sizes.argmax()].name if np.isinf(sizes).sum() < 2 else None
+        ranked = sizes.nan_to_num(torch.inf, torch.inf).where(summary["count"] > 0, -1.0).numpy()
+        return self.job.suspects[ranked.argmax()].name if np.isinf(ranked).sum() < 2 else None
 
     def _numbers(self, column: Reading | list[Any] | None) -> Reading:
         """A user's function may return nothing, or text, which gives no number to test or to average."""

@@ -107,9 +107,15 @@ class Pipeline:
             task = self._task(monitor, data, monitor.measure, partial(monitor.conclude, tick=tick))
             if monitor in self._decided_on_device:
                 self._decide_on_device(task, tick)
-            (urgent if monitor.changes_step and monitor not in self._decided_on_device else self._queued).append(task)
+            (urgent if self._is_urgent(monitor) else self._queued).append(task)
         if urgent:
             self._decide_on_host(urgent)
+
+    def _is_urgent(self, monitor: Monitor) -> bool:
+        """An autopsy can wait where a guard is decided on the device: its reading lands before the next update."""
+        if monitor.changes_step:
+            return monitor not in self._decided_on_device
+        return monitor.wants_autopsy and monitor.job.hook.event != "batch_end" and not self._decided_on_device
 
     def _task(
         self, monitor: Monitor, data: list[Any], measure: Callable[..., Any], conclude: Callable[[Any], list[Report]]
@@ -128,11 +134,12 @@ class Pipeline:
             return None
 
     def _decide_on_host(self, tasks: list[_Task]) -> None:
-        download = self._attempt(tasks[0].monitor, self._download, tasks, True)
-        for task, data in zip(tasks, download.result(), strict=True):
+        download = self._attempt(max(tasks, key=lambda x: x.monitor.changes_step).monitor, self._download, tasks, True)
+        for task, data in zip(tasks, download.result(), strict=True) if download else ():
             reports = self._attempt(task.monitor, task.run, data)
-            assert task.monitor.verdict is not None
-            self._decide(task.monitor.job, task.monitor.verdict)
+            if task.monitor.changes_step:
+                assert task.monitor.verdict is not None
+                self._decide(task.monitor.job, task.monitor.verdict)
             self._queued.append(_Task(task.monitor, None, lambda _, reports=reports: reports))  # type: ignore[misc]
 
     def _decide_on_device(self, task: _Task, tick: Tick) -> None:

@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.optim import LBFGS
 
 from monitorkit.config.rule import RuleSpec
-from monitorkit.config.spec import Config, Options
+from monitorkit.config.spec import Config, MonitorSpec, Options
 from monitorkit.distributed.exchange import bytes_exchanged
 from monitorkit.distributed.planning import distribute
 from monitorkit.errors import ConfigError, Fault, abridge, plural
 from monitorkit.kernels.choice import why_not_triton
 from monitorkit.plan.compile import compile_plan
 from monitorkit.plan.job import BLAME, Job, Plan, Read
-from monitorkit.plan.layers import Inventory, Layer
+from monitorkit.plan.layers import Inventory, Layer, tensors_of
 from monitorkit.sources.base import Sources
 from monitorkit.stats.catalog import FEATURE_CAP_MIB
 from monitorkit.stats.distribution import BUCKETS
@@ -47,7 +47,17 @@ def checked_plan(
     faults = list(config.faults)
     inventory = Inventory(sources.loop.model)
     sources.topology.adopt(inventory)
-    plan = compile_plan(config.monitors, inventory, len(sources.optimizers), faults)
+    wants_autopsy = any("autopsy" in spec.actions for spec in config.monitors)
+    reason = sources.why_no_rerun() if wants_autopsy and "train" in stages else None
+    specs = list(map(_without_autopsy, config.monitors)) if reason else config.monitors
+    plan = compile_plan(specs, inventory, len(sources.optimizers), faults)
+    if reason:
+        plan.why_no_autopsy = reason
+        plan.notes.append(f"Incidents are written without an autopsy: {reason}.")
+    if config.options.save_weights and not wants_autopsy:
+        faults.append(Fault("callbacks.monitorkit.save_weights", True, "needs a rule with `then: autopsy`"))
+    elif config.options.save_weights:
+        plan.weights_saved = sum(tensor.nbytes for tensor in tensors_of(sources.loop.model).values())
     plan.backend = config.options.backend
     if plan.backend == "triton" and sources.loop.is_running and (reason := why_not_triton(sources.loop.device)):
         faults.append(Fault("callbacks.monitorkit.backend", plan.backend, reason))
@@ -70,6 +80,15 @@ def checked_plan(
         raise ConfigError.listing(faults)
     plan.notes += map(str, faults)  # a run that is under way goes on with what is left
     return plan, outlooks
+
+
+def _without_autopsy(spec: MonitorSpec) -> MonitorSpec:
+    if spec.rule is None or "autopsy" not in spec.actions:
+        return spec
+    rule = replace(spec.rule, then=tuple("incident" if action == "autopsy" else action for action in spec.actions))
+    # Under manual optimisation the loss is known only when the batch ends.
+    is_movable = not rule.changes_step and spec.source_info.layers == "whole" and not spec.stage
+    return replace(spec, rule=rule, hook=spec.source_info.hooks[:1] if is_movable else spec.hook)
 
 
 def _survey(plan: Plan, sources: Sources) -> list[Outlook]:
@@ -199,6 +218,7 @@ def describe_plan(plan: Plan, outlooks: Sequence[Outlook]) -> str:
         snapshot = [f"a snapshot of {_size(outlook.bytes_copied)} during a due step"] if outlook.bytes_copied else []
         details += [_listing("holds", held)] if (held := _memory(job) + snapshot) else []
     notes = [*plan.notes, *([_ROUNDING] if any(outlook.job.spec.stage for outlook in outlooks) else [])]
+    notes += [f"Each autopsy saves {_size(plan.weights_saved)} of weights."] if plan.weights_saved else []
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     return "\n".join([headline(plan, outlooks), "", *table, *details, *(f"\nNote: {note}" for note in notes)])
@@ -208,6 +228,7 @@ def _rule(rule: RuleSpec) -> str:
     bounds = [
         f"{side} {bound:g}" for side, bound in (("above", rule.above), ("below", rule.below)) if bound is not None
     ]
+    bounds += [f"{rule.drift:g} or more from its first reading"] if rule.drift and len(bounds) < 2 else []
     armed = f" from step {rule.after:,}" if rule.after else ""
     return f"{' and '.join(rule.then) or 'count'} when {rule.stat} is {' or '.join([*bounds, 'not finite'])}{armed}"
 

@@ -39,6 +39,7 @@ class MonitorOrchestrator(Callback):
         on_error: Whether an observer's failure at run time is a warning (`warn`) or ends the run (`raise`).
         dry_run: Print the plan and end before the first step.
         save_batch: Put the step's batches and the state of the random generators in each incident.
+        save_weights: Put those and the weights in each incident that has an autopsy, for `monitorkit.replay`.
         sinks: Further places for the results: each a `Sink`, or the `module:Class` of one.
     """
 
@@ -53,13 +54,21 @@ class MonitorOrchestrator(Callback):
         on_error: str = "warn",
         dry_run: bool = False,
         save_batch: bool = False,
+        save_weights: bool = False,
         sinks: Sequence[Any] = (),
     ) -> None:
         _warn_of_old_standalone_lightning()
         if dir is None and HydraConfig.initialized():
             dir = Path(HydraConfig.get().runtime.output_dir, "monitorkit")
-        options = {"backend": backend, "every": every, "max_keys": max_keys, "on_error": on_error, "dry_run": dry_run}
-        self._config = parse_config(monitors, {"dir": dir, "save_batch": save_batch, "sinks": sinks, **options})
+        options: dict[str, Any] = {
+            "backend": backend,
+            "every": every,
+            "max_keys": max_keys,
+            "on_error": on_error,
+            "dry_run": dry_run,
+        }
+        options |= {"dir": dir, "save_batch": save_batch, "save_weights": save_weights, "sinks": sinks}
+        self._config = parse_config(monitors, options)
         self._launch: Launch | None = None
         self._session: Session | None = None
         self._fit: Session | None = None

@@ -1,7 +1,9 @@
 """Lightning's Trainer as a loop. Every private Lightning name is here; `tests/test_compat.py` fails when one moves."""
 
+import inspect
 import math
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import pairwise, product
@@ -10,11 +12,12 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.loggers.logger import DummyLogger
 from torch import nn
 from torch.optim import Optimizer
 
 from monitorkit.hooks import STAGES
-from monitorkit.loop import Loop
+from monitorkit.loop import Loop, Rerun
 from monitorkit.patching import patched
 from monitorkit.sinks.base import Histogram, Sink
 from monitorkit.sinks.wandb import WandbSink
@@ -76,6 +79,31 @@ class TrainerLoop(Loop):
         batches = trainer.num_training_batches
         per_epoch = math.ceil(batches / trainer.accumulate_grad_batches) if math.isfinite(batches) else math.inf
         return min(math.inf if trainer.max_steps == -1 else trainer.max_steps, (epochs or 0) * per_epoch)
+
+    def batches_in_epoch(self) -> float:
+        return self._trainer.num_training_batches
+
+    def why_no_rerun(self) -> str | None:
+        if self.is_manual:
+            return "under manual optimisation, training_step cannot be run again without stepping the optimizers"
+        if "dataloader_iter" in inspect.signature(self._module.training_step).parameters:
+            return "training_step fetches its own batches, and would take new ones if it were run again"
+        return None
+
+    def rerun(self) -> Rerun:
+        trainer, module, loop = self._trainer, self._module, self._trainer.fit_loop.epoch_loop
+        steps = loop.automatic_optimization.optim_progress.optimizer.step.total
+        global_step, batch_idx = steps.completed, loop.batch_idx
+
+        def forward(batch: Any) -> Any:
+            with (
+                patched(steps, "completed", global_step),
+                patched(module, "log", lambda *args, **kwargs: None),
+                patched(trainer, "_loggers", [DummyLogger() for _ in trainer.loggers]),
+            ):
+                return module.training_step(*loop._build_kwargs(OrderedDict(), batch, batch_idx).values())
+
+        return Rerun(forward, trainer.precision_plugin.train_step_context, batch_idx)
 
     def accumulation(self) -> int:
         return self._trainer.accumulate_grad_batches

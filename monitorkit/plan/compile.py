@@ -49,9 +49,9 @@ def _add_monitor(plan: Plan, spec: MonitorSpec, inventory: Inventory, optimizers
     if spec.rule and spec.rule.group and not any(spec.rule.tested(tuple(groups))):
         problem = f"matches no group. {suggest(spec.rule.group.pattern, groups, 8)}"
         faults.append(Fault(spec.path("when.group"), spec.rule.group.pattern, problem))
-    if spec.changes_step:
+    if spec.rule and spec.rule.precedes_step:
         plan.buffers = inventory.buffer
-        if spec.every > 1:
+        if spec.changes_step and spec.every > 1:
             plan.notes.append(f"{spec.name} looks at one step in {spec.every}; the others go unguarded")
     plan.jobs += jobs_for(spec, groups, inventory, optimizers)
 

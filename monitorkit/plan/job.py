@@ -143,3 +143,5 @@ class Plan:
     backend: str = "torch"
     buffers: list[Layer] = field(default_factory=list)
     idle: list[str] = field(default_factory=list)
+    why_no_autopsy: str | None = None
+    weights_saved: int = 0  # bytes, with each autopsy

@@ -136,6 +136,13 @@ class Inventory:
         return list(layers.values())
 
 
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters and buffers by their clean names, with a tied one under its first."""
+    inventory = Inventory(model)
+    layers = [*inventory.parameter, *inventory.buffer]
+    return {layer.name: tensor for layer, tensor in zip(layers, current(layers), strict=True) if tensor is not None}
+
+
 def _last_ranks(modules: Iterable[nn.Module], ranks: Sequence[int]) -> Sequence[int]:
     """A module without weights of its own, such as a ReLU or a whole block, has the layout of the last with some."""
     for module in modules:

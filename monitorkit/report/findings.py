@@ -133,7 +133,7 @@ class Ledger:
 
     def assess(self, verdicts: Sequence[Line] = ()) -> Assessment:
         """`verdicts` are those on the run's incidents."""
-        found = []
+        found: list[Finding] = []
         for kind in dict.fromkeys([*self._causes, *(verdict["kind"] for verdict in verdicts)]):
             cause = self._causes.get(kind, _Cause())
             found += self._of_cause(kind, cause, [verdict for verdict in verdicts if verdict["kind"] == kind])

@@ -63,10 +63,13 @@ class BufferBackup:
             self._saved.append((members, list(map(_form, buffers)), _joined(buffers)))
 
     def restore(self, condition: Tensor | bool) -> None:
-        saved, self._saved = self._saved, []
-        if condition is False:
-            return
-        for layers, forms, before in saved:
+        """Puts the buffers back if the condition holds, and drops the copy."""
+        if condition is not False:
+            self.put_back(condition)
+        self._saved = []
+
+    def put_back(self, condition: Tensor | bool = True) -> None:
+        for layers, forms, before in self._saved:
             sizes = [form[0].numel() for form in forms]
             pairs = zip(layers.tensors(), forms, before.split(sizes), strict=True)
             # A buffer that has changed its shape or dtype since cannot be put back.

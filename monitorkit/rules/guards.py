@@ -41,7 +41,7 @@ class Guards:
             Gate(opt, self._loop.wrappers_of(opt), partial(self._skip, i), partial(self._on_skip, i), bool(self._jobs))
             for i, opt in enumerate(self._optimizers)
         ]
-        self._backup = BufferBackup(plan.buffers if self._jobs else ())
+        self.backup = BufferBackup(plan.buffers)
         self._probation = _Probation(self._jobs, list(self._loop.model.parameters())) if self._jobs else None
         self.stepped: set[int] = set()
         self.has_failed = False
@@ -65,7 +65,7 @@ class Guards:
     def open_window(self) -> None:
         if not self._is_open:
             self._is_open = True
-            self._backup.save()
+            self.backup.save()
 
     def submit(self, job: Job, verdict: Verdict) -> None:
         earlier = [] if job in self._obeyed else self._verdicts.get(job, [])
@@ -110,7 +110,7 @@ class Guards:
         # A module that accumulates by hand leaves gradients for the step of a later batch.
         if self._loop.is_manual and not self.stepped and _has_gradients(self._loop.model.parameters()):
             return
-        self._backup.restore(_any(self._bad_batch))
+        self.backup.restore(_any(self._bad_batch))
         self._verdicts, self._bad_batch, self._is_open = {}, [], False
 
     def clip(self, optimizer: int) -> None:
@@ -132,7 +132,7 @@ class Guards:
     def close(self) -> None:
         for gate in self._gates:
             gate.remove()
-        self._backup.close()
+        self.backup.close()
         if self._probation is not None:
             self._probation.stop_watching()
 

@@ -1,6 +1,7 @@
 """The sources whose tensors pass by during a batch: `input`, `output`, `output_grad` and `batch`."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
 
@@ -66,6 +67,16 @@ class TappedSource(Source):
         self._attached = ()
         self._listeners.clear()
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        for tap in self._attached:
+            tap.detach()
+        try:
+            yield
+        finally:
+            for tap in self._attached:
+                tap.attach()
+
     def _silent_layers(self, layers: Sequence[Layer], channels: Sequence[Channel]) -> str:
         heard = set().union(*(self._heard.get(channel, ()) for channel in channels))
         return abridge([layer.name for layer in layers if layer not in heard], 8)
@@ -104,6 +115,8 @@ class Activations(TappedSource):
         is_gradient = channel[0] == "output_grad"
         # A gradient penalty or an adversarial attack differentiates something else than the loss.
         if is_gradient and not (self._in_loss_backward or (self.context.loop.is_manual and compat.in_plain_backward())):
+            return
+        if self.context.loop.is_evaluating:
             return
         start = timing.clock() if self._is_timed else 0.0
         for listener, mask in self._listeners.get(channel, {}).items():

@@ -1,7 +1,7 @@
 """What a source is, and what the sources of one run share."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
@@ -113,6 +113,10 @@ class Source:
     def stop_listening(self) -> None:
         """Called as that batch ends, before its last hook is read."""
 
+    def paused(self) -> AbstractContextManager[None]:
+        """Within this, the model runs without its hearing it."""
+        return nullcontext()
+
     def release(self) -> None:
         """Lets go of what it has held for a batch."""
 
@@ -149,6 +153,18 @@ class Sources:
         self.cleanup = ExitStack()
         self.cleanup.callback(self.loss_scale.close)
         self._by_path: dict[str, Source] = {}
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for source in self._by_path.values():
+                stack.enter_context(source.paused())
+            yield
+
+    def why_no_rerun(self) -> str | None:
+        if self.topology.has_shards or self.loop.owns_gradients:
+            return "the model is sharded, so one rank cannot run it again by itself"
+        return self.loop.why_no_rerun()
 
     def __getitem__(self, name: str) -> Source:
         path = find_source(name).path

@@ -66,7 +66,7 @@ def entries_in(batch: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[s
     """A nested batch and everything in it, each with its names or indices."""
     yield path, batch
     if len(path) < _DEEPEST and not isinstance(batch, Tensor):
-        for name, entry in _named_entries(batch):
+        for name, entry in named_entries(batch):
             yield from entries_in(entry, (*path, str(name)))
 
 
@@ -74,7 +74,7 @@ def tensors_in(batch: Any) -> Iterator[tuple[tuple[str, ...], Tensor]]:
     return ((path, entry) for path, entry in entries_in(batch) if isinstance(entry, Tensor))
 
 
-def _named_entries(value: Any) -> Iterable[tuple[Any, Any]]:
+def named_entries(value: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(value, Mapping):
         return value.items()
     if isinstance(value, (tuple, list)):

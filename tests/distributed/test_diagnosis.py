@@ -25,3 +25,17 @@ def test_a_rank_that_raises_is_named_and_not_the_one_that_lost_it(tmp_path):
     (verdict,) = verdicts(tmp_path)
     assert verdict["rank"] == 1
     assert "corrupt sample" in verdict["text"]
+
+
+@cases("autopsy")
+def test_the_rank_that_failed_replays_alone_and_leaves_no_trace(outcome):
+    assert [(x["rank"], x["op"], x["samples"]) for x in verdicts(outcome.folder)] == [(1, "sqrt", [1])]
+    assert outcome.returned == [True, True]
+
+
+@cases("declined")
+def test_a_replay_that_would_need_the_other_ranks_is_declined(outcome):
+    (verdict,) = verdicts(outcome.folder)
+    assert "The step was not replayed" in verdict["text"]
+    assert outcome.folder.name.partition("-")[2] in verdict["text"]
+    assert outcome.returned == [True, True]

@@ -78,7 +78,8 @@ class DeviceTensor(torch.Tensor):
         return f"DeviceTensor({self.held})"
 
     def tolist(self):
-        return self.cpu().tolist()
+        _now.counts["host_reads"] += 1
+        return _values(self).tolist()
 
     def double(self):
         """torch's GradScaler spares MPS this cast, by its name."""

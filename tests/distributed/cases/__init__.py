@@ -3,7 +3,7 @@
 from functools import partial
 
 from tests.distributed.cases.common import FORGIVING_DDP
-from tests.distributed.cases.diagnosis import incident, optimizer_work
+from tests.distributed.cases.diagnosis import autopsy, incident, optimizer_work
 from tests.distributed.cases.exchange import collectives, experts, failing_function, lost_gradient, uneven_validation
 from tests.distributed.cases.refusals import REFUSALS, refusal, tensor_parallel_region, unreduced_gradients
 from tests.distributed.cases.rules import clip, loss_rule, resumed, skip, two_epochs
@@ -27,6 +27,9 @@ def _cases():
         yield f"optimizer_work-{name}", SETUPS[name].ranks, partial(optimizer_work, SETUPS[name])
     for name in ("ddp", "fsdp1_full_shard", "fsdp2"):
         yield f"incident-{name}", 2, partial(incident, SETUPS[name])
+    yield "autopsy", 2, partial(autopsy, SETUPS["ddp"])
+    yield "declined-collective", 2, partial(autopsy, SETUPS["ddp"], meets=True)
+    yield "declined-sharded", 2, partial(autopsy, SETUPS["fsdp2"])
     for name, fused in SKIPS:
         yield f"skip-{name}-{fused}", SETUPS[name].ranks, partial(skip, SETUPS[name], fused)
     for name in COUNTED:

@@ -4,8 +4,10 @@ import math
 from functools import partial
 
 import torch
+import torch.distributed as dist
 
 from monitorkit import MonitorOrchestrator
+from monitorkit.distributed.topology import local_part
 from tests.distributed.cases.common import train, watching
 from tests.distributed.model import Spread, global_batches
 
@@ -33,3 +35,21 @@ def incident(setup):
     train(
         setup, MonitorOrchestrator.from_preset("flight_recorder", on_error="raise"), task=task, data=global_batches(4)
     )
+
+
+def autopsy(setup, meets=False):
+    """Only rank 1 has the sample that fails."""
+
+    class Roots(Spread):
+        def loss(self, batch):
+            if meets:
+                dist.all_reduce(torch.ones(1))
+            return (self.net(batch).square() * batch[:, :1].abs()).sqrt().mean()
+
+    def trained(*preset):
+        data, task = global_batches(4), Roots(setup.shard)
+        data[2][5] = 0
+        train(setup, MonitorOrchestrator.from_preset(*preset, on_error="raise"), task=task, data=data)
+        return [local_part(parameter).tolist() for parameter in task.parameters()]
+
+    return trained("base", "+monitors=[skip_nonfinite]") == trained("autopsy")

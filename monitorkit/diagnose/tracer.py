@@ -1,0 +1,251 @@
+"""Following each non-finite element, op by op, from its birth to the loss and the gradients.
+
+Every such element carries the number of its origin, in a shadow of its tensor's storage, so views and in-place ops
+need no care. When an op gets some, it is run again with those of chosen origins made finite: what then stays
+non-finite is due to the others, or to the op itself. That needs no knowledge of what any op does.
+"""
+
+import math
+import re
+import sys
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+from torch import Tensor, nn
+
+from monitorkit import compat
+from monitorkit.diagnose import batches
+from monitorkit.diagnose.origins import Call, Origin, Spread, name_of, operands_at
+from monitorkit.diagnose.sandbox import Generators, WriteGuard, storage_of, tensors_among
+from monitorkit.diagnose.sites import Site, Sites
+from monitorkit.plan.layers import clean_name
+from monitorkit.sources.picking import entries_in
+
+# Within the domain of every common function, and singular for none.
+_HARMLESS = 0.5
+_MOST_RIVALS = 4  # origins in one op's inputs that are told apart
+_FILLS = re.compile(r".*fill|(new_)?full(_like)?|where|scalar_tensor|lift_fresh|constant_pad_nd|scatter|index_put")
+_SOFTMAXES = re.compile(r".*softmax|.*attention.*")
+
+
+class Tracer(WriteGuard):
+    """A dispatch mode that sees one forward and backward pass.
+
+    Attributes:
+        origins: In the order of their births. An element's label is its origin's index plus one.
+        reductions: The last ops that reduced something from the batch to a number, each with its terms.
+    """
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        super().__init__()
+        self._model, self._device = model, device
+        self._sites = Sites(model)
+        self.origins: list[Origin] = []
+        self.reductions: list[tuple[float, Tensor]] = []
+        self._labels: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()
+        self._holders: WeakKeyDictionary[Any, list[tuple[str, str, Tensor]]] = WeakKeyDictionary()
+        self._from_batch: WeakSet[Any] = WeakSet()
+        self._bad_numbers: dict[str, str] = {}  # the batch's plain numbers that are not finite, by how they print
+        self._calls: dict[int, Call] = {}  # by the sequence number of their autograd nodes
+
+    def introduce(self, batch: Any) -> None:
+        """Learns the names of the tensors that the pass starts from."""
+        held = [("weight", clean_name(name), x) for name, x in self._model.named_parameters()]
+        held += [("buffer", clean_name(name), x) for name, x in self._model.named_buffers()]
+        for path, entry in entries_in(batch):
+            if isinstance(entry, Tensor):
+                held.append(("batch", batches.name_of(path), entry))
+            elif isinstance(entry, float) and not math.isfinite(entry):
+                self._bad_numbers.setdefault(repr(entry), batches.name_of(path))
+        for kind, name, tensor in held:
+            if (storage := storage_of(tensor)) is not None:
+                self._holders.setdefault(storage, []).append((kind, name, tensor))
+                self._from_batch.update([storage] * (kind == "batch"))
+
+    def causes(self, tensors: Iterable[Tensor]) -> list[Origin]:
+        """The origins of the tensors' non-finite elements, the earliest first."""
+        found: set[int] = set()
+        for tensor in tensors:
+            values = tensor.detach().coalesce().values() if tensor.is_sparse else tensor.detach()
+            found.update(self._labels_in(values) if _is_traced(values) else ())
+        return [self.origins[label - 1] for label in sorted(found)]
+
+    def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], written: list[Tensor]) -> Any:
+        name = name_of(op)
+        if name == "detach" or "empty" in name:
+            return op(*args, **kwargs)
+        # An op that works in place destroys the evidence.
+        before = compat.tree_map_only(Tensor, lambda x: self._copy(x) if _among(x, written) else x, (args, kwargs))
+        generators = Generators.now(self._device) if torch.Tag.nondeterministic_seeded in op.tags else None
+        result = op(*args, **kwargs)
+        given, outputs = tensors_among(before), written or tensors_among(result)
+        is_from_batch = any(storage_of(x) in self._from_batch for x in given)
+        self._from_batch.update(storage_of(x) for x in outputs if is_from_batch and storage_of(x) is not None)
+        inputs = [x for x in given if _is_traced(x)]
+        call, is_backward = self._call(name, before[0], [] if op.is_view else inputs, is_from_batch)
+        if is_from_batch and not is_backward:
+            self._note_reduction(op, before, outputs)
+        if op.is_view and name != "lift_fresh" and all(storage_of(x) is storage_of(given[0]) for x in outputs):
+            return result
+        for index, output in enumerate(outputs):
+            if not _is_traced(output):
+                continue
+            if not (bad := ~output.isfinite()).any():
+                if written and storage_of(output) in self._labels:
+                    self._shadow(output).zero_()
+                continue
+            case = _Case(op, before, [] if name == "lift_fresh" else inputs, generators, index)
+            labels = self._inherited(case, output, bad)
+            if (born := bad & (labels == 0)).any():
+                labels[born] = self._born(case, call, is_backward, output, born)
+            self._shadow(output).copy_(labels)
+        return result
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        clone = tensor.clone()
+        if _is_traced(tensor) and self._labels_in(tensor, may_be_garbage=True):
+            self._shadow(clone).copy_(self._shadow(tensor))
+        self._from_batch.update([storage_of(clone)] * (storage_of(tensor) in self._from_batch))
+        return clone
+
+    def _call(self, name: str, args: Any, inputs: list[Tensor], is_from_batch: bool) -> tuple[Call, bool]:
+        """The op that is running or, in backward, the forward op that it belongs to; and whether it is backward."""
+        site, node = self._sites.above(sys._getframe()), compat.running_node()
+        if node is None or (site.file and torch.is_grad_enabled()):  # a checkpoint recomputes within backward
+            call = Call.of(name, site, args, inputs, is_from_batch)
+            self._calls.setdefault(compat.newest_node(), call)
+            return call, False
+        if site.file:  # the backward of the user's own Function, or a hook
+            return Call.of(name, site, args, inputs, is_from_batch), True
+        node_name, number = node
+        if node_name.endswith("CopySlices") or number not in self._calls:
+            # An in-place op on a view gets that node after it has run. Any other may first copy its input.
+            numbers = sorted(self._calls)
+            nearest = bisect_left(numbers, number) - node_name.endswith("CopySlices")
+            number = numbers[nearest] if 0 <= nearest < len(numbers) and "Accumulate" not in node_name else -1
+        call = self._calls.get(number) or Call(name, Site(), [], [], is_from_batch)
+        if call.op == "clone" and "Backward" in node_name:
+            call = replace(call, op=re.sub(r"(?<!^)(?=[A-Z])", "_", node_name.partition("Backward")[0]).lower())
+        return call, True
+
+    def _note_reduction(self, op: Any, before: Any, outputs: list[Tensor]) -> None:
+        if not outputs or outputs[0].dim() or not outputs[0].is_floating_point():
+            return
+        arguments = compat.arguments_of(op, *before)
+        if any(argument.name == "reduction" for argument in op._schema.arguments):
+            terms = tensors_among(op(**arguments | {"reduction": 0}))[0]
+        elif name_of(op) in ("mean", "sum"):
+            terms = arguments["self"]
+        else:
+            return
+        self.reductions = [*self.reductions[-7:], (abs(float(outputs[0])), terms.detach().abs())]
+
+    def _shadow(self, tensor: Tensor) -> Tensor:
+        """The labels of the tensor's elements, laid out as they are."""
+        storage = storage_of(tensor)
+        reach = tensor.storage_offset() + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+        size = max(reach + 1, storage.nbytes() // tensor.element_size())
+        if storage not in self._labels or len(self._labels[storage]) < size:
+            self._labels[storage] = torch.zeros(size, dtype=torch.int32, device=tensor.device)
+        return self._labels[storage].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def _labels_in(self, tensor: Tensor, may_be_garbage: bool = False) -> list[int]:
+        """Those of its non-finite elements. Any that have none came from outside, and get an origin now."""
+        if not (bad := ~tensor.isfinite()).any():
+            return []
+        labels = self._shadow(tensor)
+        holders = self._holders.get(storage_of(tensor), [])
+        if (strangers := bad & (labels == 0)).any() and (holders or not may_be_garbage):
+            for kind, name, whole in holders:
+                self._came_in(whole.detach(), ~whole.detach().isfinite(), (kind, name))
+            if not holders:
+                self._came_in(tensor, strangers, None)
+        return [label for label in labels[bad].unique().tolist() if label]
+
+    def _came_in(self, tensor: Tensor, bad: Tensor, holder: tuple[str, str] | None) -> None:
+        if (bad := bad & (self._shadow(tensor) == 0)).any():
+            value = _worst(tensor[bad])
+            is_mask = math.isinf(value) and (holder is None or holder[0] == "buffer")
+            self.origins.append(Origin(Spread.of(bad), value, tensor.dtype, holder=holder, is_mask=is_mask))
+            self._shadow(tensor).masked_fill_(bad, len(self.origins))
+
+    def _inherited(self, case: "_Case", output: Tensor, bad: Tensor) -> Tensor:
+        """For each element of an output, the label that it has from the inputs, or 0."""
+        labels = torch.zeros_like(output, dtype=torch.int32)
+        rivals = sorted({label for tensor in case.inputs for label in self._labels_in(tensor)})
+        if not rivals:
+            return labels
+        alone = self._only(case, 0)
+        is_own = ~alone.isfinite() & (alone.isnan() == output.isnan())
+        # A fault comes before a mask, and an earlier fault before a later one.
+        rivals.sort(key=lambda label: self.origins[label - 1].is_mask)
+        for label in rivals[:_MOST_RIVALS] if len(rivals) > 1 else ():
+            kept = self._only(case, label)
+            labels[bad & ~is_own & (labels == 0) & ~kept.isfinite() & (kept.isnan() == output.isnan())] = label
+        labels[bad & ~is_own & (labels == 0)] = rivals[0]
+        for label in labels.unique().tolist():
+            if label and (turned := self._turned_fault(case, self.origins[label - 1], output, labels == label)).any():
+                labels[turned] = 0
+                case.mask = self.origins[label - 1]
+        return labels
+
+    def _turned_fault(self, case: "_Case", origin: Origin, output: Tensor, elements: Tensor) -> Tensor:
+        """The elements in which an op has made a fault of infinities that were no fault so far."""
+        has_nans = any(tensor.isnan().any() for tensor in case.inputs)
+        if _SOFTMAXES.fullmatch(name_of(case.op)) and origin.value == -math.inf and not has_nans:
+            return elements & output.isnan()
+        if not origin.is_mask:
+            return torch.zeros_like(elements)
+        is_reduced = output.numel() < max(tensor.numel() for tensor in case.inputs)
+        return elements if is_reduced and name_of(case.op) != "index" else elements & output.isnan()
+
+    def _only(self, case: "_Case", label: int) -> Tensor:
+        """The op's output if the non-finite elements of one origin were the only ones in its inputs."""
+
+        def cleaned(tensor: Tensor) -> Tensor:
+            if not _among(tensor, case.inputs) or not (bad := ~tensor.isfinite()).any():
+                return tensor.clone()
+            return tensor.masked_fill(bad & (self._shadow(tensor) != label) if label else bad, _HARMLESS)
+
+        args, kwargs = compat.tree_map_only(Tensor, cleaned, case.before)
+        if case.generators is not None:
+            case.generators.restore()  # the op then leaves them where it did the first time
+        result = case.op(*args, **kwargs)
+        return (tensors_among(compat.written_by(case.op, args, kwargs)) or tensors_among(result))[case.index]
+
+    def _born(self, case: "_Case", call: Call, is_backward: bool, output: Tensor, born: Tensor) -> int:
+        origin = Origin(Spread.of(born), _worst(output[born]), output.dtype, call, is_backward, mask=case.mask)
+        numbers = [x for x in compat.tree_leaves(case.before) if isinstance(x, float) and not math.isfinite(x)]
+        numbers += [origin.value] * (call.op == "lift_fresh")
+        if name := next((self._bad_numbers[repr(x)] for x in numbers if repr(x) in self._bad_numbers), None):
+            origin = Origin(Spread((), []), numbers[0], output.dtype, holder=("batch", name))
+        origin.is_mask = bool(numbers and not origin.holder and math.isinf(origin.value) and _FILLS.fullmatch(call.op))
+        origin.at = numbers or operands_at(call, born)
+        call.birth = call.birth or (None if is_backward else origin)
+        self.origins.append(origin)
+        return len(self.origins)
+
+
+class _Case:
+    """An op whose output at `index` is not finite, with what it takes to run it again."""
+
+    def __init__(self, op: Any, before: Any, inputs: list[Tensor], generators: Generators | None, index: int) -> None:
+        self.op, self.before, self.inputs, self.generators, self.index = op, before, inputs, generators, index
+        self.mask: Origin | None = None
+
+
+def _is_traced(tensor: Tensor) -> bool:
+    is_float = (tensor.is_floating_point() and tensor.element_size() > 1) or tensor.is_complex()
+    return is_float and storage_of(tensor) is not None and tensor.numel() > 0 and not tensor.is_meta
+
+
+def _among(tensor: Tensor, tensors: Sequence[Tensor]) -> bool:
+    return any(tensor is other for other in tensors)
+
+
+def _worst(values: Tensor) -> float:
+    return math.nan if values.isnan().any() else float(values[0].abs() if values.is_complex() else values[0])
