@@ -14,7 +14,7 @@ import torch
 from benchmarks.measure import DEVICE, ON_GPU
 
 COSTS = ("device", "weights", "activations", "guards", "attention", "peers", "steps", "scaling", "report")
-SUITES = (*COSTS, "harm", "autopsy")
+SUITES = (*COSTS, "harm", "autopsy", "doctor")
 
 
 def backends() -> list[str]:

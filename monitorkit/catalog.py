@@ -9,6 +9,7 @@ from functools import cache
 
 from monitorkit.hooks import HOOKS, STAGES, hook_name
 from monitorkit.paths import import_object
+from monitorkit.stats.catalog import CHECKS
 
 LAYER_KINDS = ("parameter", "buffer", "module", "whole")
 
@@ -214,7 +215,7 @@ _SOURCES = [
         "facts about the training step",
         "whole",
         ("on_train_batch_end", "on_before_optimizer_step", "on_after_backward", "on_train_epoch_end", "on_train_end"),
-        facts=("loss", "lr", "loss_scale", "skipped_steps", *_TIMES, "peak_memory"),
+        facts=("loss", "lr", "max_lr", "loss_scale", "skipped_steps", *_TIMES, "peak_memory"),
     ),
     SourceInfo(
         "batch",
@@ -232,6 +233,16 @@ _SOURCES = [
         _AFTER_LOGGING,
         facts=("value",),
         selects="logged metric",
+    ),
+    SourceInfo(
+        "check",
+        "monitorkit.diagnose.doctor:Doctor",
+        "the doctor's checks of the model, the step and the data",
+        "whole",
+        _BATCH_ENDS[:1],
+        facts=tuple(CHECKS),
+        defaults={"from_launch": True, "to": "file"},
+        is_check=True,
     ),
 ]
 SOURCES = {source.name: source for source in _SOURCES}

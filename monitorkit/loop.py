@@ -35,6 +35,8 @@ class Loop:
         scaler: Its `GradScaler`.
         is_manual: The model's code calls backward and the optimizers, as it likes.
         is_evaluating: The model is being evaluated between two steps, which the loop has no hooks for.
+        starts_early: A batch starts as the last step ends, before the scheduler has set its rate.
+        reruns_loss: Its `rerun` reaches the loss, and not only the model's output.
         owns_gradients: The name of a library, such as DeepSpeed, that keeps the gradients and the step to itself.
     """
 
@@ -45,6 +47,8 @@ class Loop:
     scaler: Any = None
     is_manual = False
     is_evaluating = False
+    reruns_loss = True
+    starts_early = False
     owns_gradients: str | None = None
 
     def __init__(self, model: nn.Module) -> None:
@@ -70,6 +74,10 @@ class Loop:
 
     def batches_in_epoch(self) -> float:
         return math.inf
+
+    def batch_size(self) -> int | None:
+        """What the training data's loader was told."""
+        return None
 
     def why_no_rerun(self) -> str | None:
         """What keeps `rerun` from working."""

@@ -66,6 +66,28 @@ class ByteText(L.LightningDataModule):
         return DataLoader(self.val_set, self.batch_size)
 
 
+class NamedWindows(Dataset[dict[str, Any]]):
+    def __init__(self, windows: Windows) -> None:
+        self.windows = windows
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return {"tokens": self.windows[index], "id": f"byte-{index}"}
+
+
+class NamedText(ByteText):
+    """Training batches are dicts, with an id for each window. For one device."""
+
+    def __init__(self, **text: Any) -> None:
+        super().__init__(**text)
+        self.train_set = NamedWindows(self.train_set)  # type: ignore[assignment]
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        return batch
+
+
 class CorruptText(ByteText):
     """Gives each training batch a loss weight. It is 1 but in a `corrupt` share of the steps after `clean_steps`.
 

@@ -53,7 +53,8 @@ def train(cfg: DictConfig) -> None:
     if trainer.is_global_zero and trainer.global_step > 0:
         run_dir = callbacks["monitorkit"].run_dir if "monitorkit" in callbacks else None
         if run_dir and (rows := monitorkit.load(run_dir)):
-            rich.print("", last_readings(rows))
+            if charted := [row for row in rows if "{monitor}/{stat}/{group}".format(**row) in trainer.callback_metrics]:
+                rich.print("", last_readings(charted))
             print(f"\nReadings: {run_dir}")
             print(f"To draw:  monitorkit report {shlex.quote(str(run_dir))}")
         if wandb_run:

@@ -6,8 +6,10 @@ transform: logsumexp
 stats: [mean]
 when:
   stat: mean
-  above: 30
-  below: -10
+  drift: 25  # from the first reading, or by that reading's own size if it is larger
+  growth: 1
+  above: null  # a fixed limit, in place of the drift on that side
+  below: null
   hint: "That is log Z: the output logits drift. Add a z-loss of 1e-4 (log Z)^2 or weight decay, or lower the rate."
 then: [warn]
 mask: null

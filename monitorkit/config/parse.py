@@ -115,6 +115,7 @@ MONITOR_FIELDS: dict[str, Parser[Any]] = {
     "every": integer(1),
     "start": integer(0),
     "stop": integer(0),
+    "from_launch": values.boolean,
     "log_every": integer(1),
     "over": choice("period", ("step", "epoch", "run")),
     "reduce": choice("reduction", ("pool", "mean")),

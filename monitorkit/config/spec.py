@@ -44,6 +44,7 @@ class MonitorSpec:
     stage: tuple[str, ...] = ()
     start: int = 0
     stop: int | None = None
+    from_launch: bool = False
     over: str = "step"
     reduce: str = "pool"
     window: int = 100

@@ -53,7 +53,8 @@ def _is_plain(entries: Sequence[Any]) -> bool:
 
 def ids_of(batch: Any, size: int) -> list[str | int] | None:
     """What the batch calls its samples: an entry that is named like an id, or else its first list of strings."""
-    named, texts = [], []
+    named: list[Sequence[Any]] = []
+    texts: list[Sequence[Any]] = []
     for path, entry in entries_in(batch):
         is_named = bool(path and _ID.search(path[-1]))
         if isinstance(entry, Tensor) and is_named and entry.shape == (size,) and not entry.is_floating_point():
@@ -62,7 +63,7 @@ def ids_of(batch: Any, size: int) -> list[str | int] | None:
             named += [entry] * is_named
             texts += [entry] * isinstance(entry[0], str)
     ids = next(iter(named + texts), None)
-    return ids and [name[:_LONGEST_ID] if isinstance(name, str) else name for name in ids]
+    return [name[:_LONGEST_ID] if isinstance(name, str) else name for name in ids] if ids else None
 
 
 def name_of(path: Sequence[str]) -> str:
@@ -102,7 +103,7 @@ def rebuilt(skeleton: Any, tensors: Mapping[str, Tensor]) -> Any:
             return [rebuilt(item, tensors) for item in items]
         case {"tuple": items, "fields": fields}:
             values = (rebuilt(item, tensors) for item in items)
-            return namedtuple("Batch", fields)(*values) if fields else tuple(values)  # type: ignore[misc]
+            return namedtuple("Batch", fields)(*values) if fields else tuple(values)
         case {"dict": entries}:
             return Entries((name, rebuilt(entry, tensors)) for name, entry in entries)
     return skeleton

@@ -31,7 +31,20 @@ class Sites:
     """A reader of the call stack, for one model."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.names = {module: clean_name(name) or ROOT for name, module in model.named_modules()}
+        # By id, since the hash of a TorchMetrics module changes with its state.
+        self._names = {id(module): clean_name(name) or ROOT for name, module in model.named_modules()}
+
+    def name_of(self, module: nn.Module) -> str:
+        return self._names[id(module)]
+
+    @staticmethod
+    def is_in_forward(frame: FrameType | None) -> bool:
+        """Whether a module's `forward` is among the callers, however it was called."""
+        while frame is not None:
+            if frame.f_code.co_name == "forward" and isinstance(frame.f_locals.get("self"), nn.Module):
+                return True
+            frame = frame.f_back
+        return False
 
     def above(self, frame: FrameType | None) -> Site:
         """That of a frame's callers, up to the point at which monitorkit called them."""
@@ -45,7 +58,7 @@ class Sites:
             elif package in _LIBRARIES:
                 has_left |= frame.f_code.co_name == "backward"
                 if module is None and frame.f_code.co_name == "_call_impl":
-                    module, has_left = self.names.get(frame.f_locals["self"]), True
+                    module, has_left = self._names.get(id(frame.f_locals["self"])), True
             elif file is None:
                 file, line, has_left = frame.f_code.co_filename, frame.f_lineno, True
             frame = frame.f_back

@@ -54,7 +54,8 @@ class Tracer(WriteGuard):
 
     def introduce(self, batch: Any) -> None:
         """Learns the names of the tensors that the pass starts from."""
-        held = [("weight", clean_name(name), x) for name, x in self._model.named_parameters()]
+        held: list[tuple[str, str, Tensor]] = []
+        held += [("weight", clean_name(name), x) for name, x in self._model.named_parameters()]
         held += [("buffer", clean_name(name), x) for name, x in self._model.named_buffers()]
         for path, entry in entries_in(batch):
             if isinstance(entry, Tensor):
@@ -102,7 +103,8 @@ class Tracer(WriteGuard):
             labels = self._inherited(case, output, bad)
             if (born := bad & (labels == 0)).any():
                 labels[born] = self._born(case, call, is_backward, output, born)
-            self._shadow(output).copy_(labels)
+            distinct = tuple(slice(None) if stride else slice(1) for stride in output.stride())
+            self._shadow(output)[distinct].copy_(labels[distinct])
         return result
 
     def _copy(self, tensor: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from monitorkit.errors import Fault, abridge
 from monitorkit.plan.job import Job, Plan, Read
 from monitorkit.plan.layers import current
 
-_SAME_ON_ALL_RANKS = {"count", "lr", "loss_scale", "skipped_steps"}
+_SAME_ON_ALL_RANKS = {"count", "lr", "max_lr", "loss_scale", "skipped_steps"}
 _CUT_OFF = "the ranks share no torch.distributed group to meet in, as under XLA"
 
 

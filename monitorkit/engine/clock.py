@@ -17,8 +17,11 @@ class Schedule(NamedTuple):
     stop: float
 
     @classmethod
-    def of(cls, spec: MonitorSpec) -> "Schedule":
-        return cls(spec.every, spec.log_every, spec.start, math.inf if spec.stop is None else spec.stop)
+    def of(cls, spec: MonitorSpec, first_step: int = 0) -> "Schedule":
+        origin = first_step if spec.from_launch else 0
+        return cls(
+            spec.every, spec.log_every, origin + spec.start, math.inf if spec.stop is None else origin + spec.stop
+        )
 
     def next_due(self, n: int) -> float:
         """The first that is due from `n` on."""
@@ -35,13 +38,14 @@ class Clock:
     Attributes:
         is_fitting: The loop trains, so validation is logged at the training step.
         train_step: The loop's step, latched when a batch starts since a loop may advance it mid-batch.
+        first_step: The one that this launch began with, which is not 0 after a resume.
         steps_done: The step at which a run that is saved now would go on.
     """
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self.is_fitting = loop.stage == "train"
-        self.steps_done = self.train_step = loop.step()
+        self.first_step = self.steps_done = self.train_step = loop.step()
         self._eval_batch = -1
 
     def advance(self, hook: Hook) -> None:
@@ -53,6 +57,7 @@ class Clock:
                 self._eval_batch = -1
         elif event in ("batch_start", "epoch_start", "start"):
             self.steps_done = self.train_step = self._loop.step()
+            self.first_step = self.train_step if event == "start" else self.first_step
         elif event == "batch_end":
             self.steps_done = self.train_step + self.is_read(hook)
 

@@ -89,7 +89,6 @@ class Delivery:
         reason = sources[spec.source].why_no_value(job)
         if reason and spec.rule and spec.source_info.is_check:
             self.tell("note_unchecked", spec.name, reason)
-            self._messages.once(f"{spec.name} cannot be checked: {reason}.", level=logging.INFO)
             return
         if (
             reason is None

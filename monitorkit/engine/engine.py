@@ -13,7 +13,7 @@ from monitorkit import compat
 from monitorkit.devices import CPU, plain_math, traits
 from monitorkit.engine import checkpoint
 from monitorkit.engine.autopsies import Autopsies
-from monitorkit.engine.clock import Clock
+from monitorkit.engine.clock import Clock, Schedule
 from monitorkit.engine.delivery import Delivery
 from monitorkit.engine.manual import ManualSchedule
 from monitorkit.engine.monitor import Monitor
@@ -95,7 +95,13 @@ class Engine:
         self._micro_batch = (-1, 0)  # the window, and the index within it
         self._after_backward: dict[Monitor, dict[str, Pending]] = {}
         self._restored_epoch: int | None = None
+        self._count_from_launch()
+        self._bookkeeping["on_train_start"] = [self._count_from_launch]
         self.on = self._timed if sources.stopwatch.is_on else self._on
+
+    def _count_from_launch(self) -> None:
+        for monitor in self._in_batch.get("train", ()):
+            monitor.schedule = Schedule.of(monitor.job.spec, self._clock.first_step)
 
     def _install_guards(self, plan: Plan) -> Guards:
         guards = Guards(plan, self._sources, lambda optimizer: self.on(_BEFORE_STEP, (optimizer,)))

@@ -233,7 +233,7 @@ class Incidents:
 
 
 def _tensors_of(replays: Sequence[Replay]) -> dict[str, Tensor]:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for index, replay in enumerate(replays):
         tensors |= {".".join([str(index), "batch", *path]): tensor for path, tensor in tensors_in(replay.batch)}
         tensors |= {f"{index}.rng.{device}": state for device, state in replay.generators.tensors.items()}
@@ -242,7 +242,7 @@ def _tensors_of(replays: Sequence[Replay]) -> dict[str, Tensor]:
 
 def _description(index: int, replay: Replay) -> dict[str, Any]:
     """What it takes, besides its tensors, to run a micro-batch again."""
-    device, modes = replay.generators.device.type, dict(replay.modes)
+    device, modes = replay.generators.device.type, {id(module): mode for module, mode in replay.modes}
     with replay.rerun.precision():
         autocast = str(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None
     return {
@@ -250,5 +250,5 @@ def _description(index: int, replay: Replay) -> dict[str, Any]:
         "epoch": replay.epoch,
         "batch_idx": replay.rerun.batch_idx,
         "autocast": autocast and autocast.removeprefix("torch."),
-        "in_eval_mode": [clean_name(name) for name, x in replay.model.named_modules() if not modes.get(x, True)],
+        "in_eval_mode": [clean_name(name) for name, x in replay.model.named_modules() if not modes.get(id(x), True)],
     }

@@ -265,10 +265,9 @@ class Monitor:
         }
         kind, severity = words.kind_of(fields, spec.name, spec.plain), words.severity_of(fields, spec.plain)
         if evidence := self.evidence(rule.spec.stat):
-            fields["layer"], text = (
-                evidence.layer,
-                " ".join(filter(None, [evidence.text, evidence.fix or rule.spec.hint])),
-            )
+            fix = evidence.fix or rule.spec.hint or ""
+            fix = fix if evidence.is_certain or "meant" in fix or not fix else f"Unless that is meant: {fix}"
+            fields["layer"], text = evidence.layer, f"{evidence.text} {fix}".strip()
             severity = severity if evidence.is_certain else "note"
         else:
             detail = getattr(spec.tested and spec.tested.stat, "detail", None)

@@ -171,7 +171,8 @@ class Session:
     def _check_schedules(self) -> None:
         steps = self._loop.steps_in_run()
         for spec in self._config.monitors:
-            if spec.stop is not None and spec.stop <= self._clock.train_step and HOOKS[spec.hook[0]].clock == "step":
+            is_past = spec.stop is not None and spec.stop <= self._clock.train_step and not spec.from_launch
+            if is_past and HOOKS[spec.hook[0]].clock == "step":
                 self._messages.once(f"{spec.name} stops at step {spec.stop:,}, which this resumed run is past.")
             if spec.rule is not None and spec.rule.after >= steps:
                 self._messages.once(

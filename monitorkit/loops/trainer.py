@@ -83,6 +83,9 @@ class TrainerLoop(Loop):
     def batches_in_epoch(self) -> float:
         return self._trainer.num_training_batches
 
+    def batch_size(self) -> int | None:
+        return getattr(self._trainer.train_dataloader, "batch_size", None)
+
     def why_no_rerun(self) -> str | None:
         if self.is_manual:
             return "under manual optimisation, training_step cannot be run again without stepping the optimizers"

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from monitorkit.errors import abridge
@@ -21,7 +22,8 @@ class RunFacts(Source):
         self._window: int | None = None
         self._noted: dict[str, Number | None] = {}
         self._loss = Average([])
-        self._awaits_loss = self._wants_loss = False
+        self._wanted: set[str] = set()
+        self._awaits_loss = self._wants_loss = self._has_backward = False
         watch = context.stopwatch
         self._at_hand: dict[str, Callable[[], Number | None]] = {
             "loss": lambda: self._loss if self._loss.values else None,
@@ -44,16 +46,26 @@ class RunFacts(Source):
     def listen(self, listener: Listener, stage: str | None, n: int) -> None:
         if n != self._window:
             self._window, self._loss, self._noted = n, Average([]), {}
+            self._wanted, self._has_backward = set(), False
         self._awaits_loss |= "loss" in listener.fields
-        if "lr" in listener.fields and self.optimizers and "lr" not in self._noted:
-            rate = self.optimizers[0].param_groups[0].get("lr")
-            self._noted["lr"] = rate.clone() if isinstance(rate, Tensor) else rate
-        if "loss_scale" in listener.fields and "loss_scale" not in self._noted:
+        if not self._wanted >= listener.fields:
+            self._wanted |= listener.fields
+            self._note_settings()
+
+    def _note_settings(self) -> None:
+        if self.optimizers and not self._wanted.isdisjoint(("lr", "max_lr")):
+            rates = [group.get("lr") for optimizer in self.optimizers for group in optimizer.param_groups]
+            self._noted["lr"] = rates[0].clone() if isinstance(rates[0], Tensor) else rates[0]
+            self._noted["max_lr"] = _largest(rates) if "max_lr" in self._wanted else None
+        if "loss_scale" in self._wanted:
             self._noted["loss_scale"] = self.context.loss_scale.current()
 
     def on_before_backward(self, loss: Tensor) -> None:
         """Takes the loss as it goes to backward: scaled, and divided by the accumulation factor."""
         loop = self.context.loop
+        if loop.starts_early and not self._has_backward:
+            self._note_settings()
+        self._has_backward = True
         if self._awaits_loss and not loop.is_manual:
             scale = self._loss.scale if self._loss.values else self.context.loss_scale.current()
             self._note_loss(loss, loop.accumulation(), scale)
@@ -81,6 +93,15 @@ class RunFacts(Source):
         if not self.context.loss_scale.is_on:
             needs.append("the stat needs a GradScaler")
         return ", or ".join(needs) or "this run has no such fact"
+
+
+def _largest(rates: Sequence[Any]) -> Number | None:
+    """Rates that are on the device stay there."""
+    if any(rate is None for rate in rates):
+        return None
+    tensors = [rate for rate in rates if isinstance(rate, Tensor)]
+    largest = max((rate for rate in rates if not isinstance(rate, Tensor)), default=0.0)
+    return torch.stack(tensors).max().clamp(min=largest) if tensors else largest
 
 
 class Metrics(Source):

@@ -219,6 +219,7 @@ _IN_THE_STEP = ("on_train_batch_end", "on_before_optimizer_step", "on_after_back
 _FACTS = [
     Fact("loss", "what training_step returned, averaged over the micro-batches", _IN_THE_STEP),
     Fact("lr", "the rate that the step used, in the first optimizer's first group", _IN_THE_STEP),
+    Fact("max_lr", "the largest rate in any group of any optimizer", _IN_THE_STEP),
     Fact("loss_scale", "the GradScaler's scale in this step", _IN_THE_STEP),
     Fact(
         "skipped_steps",
@@ -239,9 +240,28 @@ _FACTS = [
     Label("in_optimizer", "whether any optimizer holds it"),
     Fact("value", "the logged value, averaged over the step's calls"),
 ]
+CHECKS = {
+    "not_in_optimizer": "the number of trainable parameters that no optimizer holds",
+    "no_gradient": "the number of parameters that an optimizer holds and that never got a gradient",
+    "updates_lost": "the largest share of a half-precision tensor that has gradients and never moves",
+    "stale_gradients": "the share of steps whose gradients still held the last step's",
+    "eval_mode": "the number of dropout and batch norm layers that train in eval mode",
+    "random_eval": "the number of random ops that the model runs in eval mode",
+    "softmax_twice": "the number of losses that want logits and get probabilities",
+    "missing_log": "the number of losses that want log-probabilities and get something else",
+    "loss_broadcast": "the number of losses whose prediction and target broadcast against each other",
+    "sample_mixing": "the share of the last layer's output that depends on more than one sample",
+    "future_leak": "the share of samples in which a position's prediction can see its own target",
+    "input_range": "the widest range of a channel of the first layer's input",
+    "dead_share": "the largest share of a nonlinearity's units that are dead or saturated",
+    "repeated_batches": "the share of batches that repeat one of the same epoch, or of another rank",
+    "replica_drift": "the number of parameters that differ between the replicas",
+}
+
 NAMED: dict[str, BaseStat] = {
     **STATS,
     **{fact.name: fact for fact in _FACTS},
+    **{name: Fact(name, doc) for name, doc in CHECKS.items()},
     "moved": Stat(
         "moved",
         "1 if any bit changed between the readings that `over` pools, else 0",

@@ -1,5 +1,6 @@
 import pytest
 
+import monitorkit
 from monitorkit.report.explain import verdicts
 from tests.distributed.cases.common import ALONE
 from tests.distributed.cases.diagnosis import optimizer_work
@@ -39,3 +40,15 @@ def test_a_replay_that_would_need_the_other_ranks_is_declined(outcome):
     assert "The step was not replayed" in verdict["text"]
     assert outcome.folder.name.partition("-")[2] in verdict["text"]
     assert outcome.returned == [True, True]
+
+
+@cases("astray")
+def test_the_doctor_finds_ranks_that_share_their_batches_and_not_their_weights(outcome):
+    found = [(x["kind"], x["layer"]) for x in monitorkit.findings(outcome.folder) if x["severity"] != "note"]
+    assert found == [("replica_drift", "net.head.bias"), ("repeated_batches", None)]
+
+
+@cases("sound")
+def test_the_doctor_finds_nothing_in_a_sound_run_on_several_ranks(outcome):
+    assert [x for x in monitorkit.findings(outcome.folder) if x["kind"] != "data_bound"] == []
+    assert outcome.warnings() == []

@@ -77,6 +77,9 @@ class DeviceTensor(torch.Tensor):
     def __repr__(self):
         return f"DeviceTensor({self.held})"
 
+    def untyped_storage(self):
+        return self.held.untyped_storage()  # which views share, as on a real device
+
     def tolist(self):
         _now.counts["host_reads"] += 1
         return _values(self).tolist()

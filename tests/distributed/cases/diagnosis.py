@@ -9,7 +9,7 @@ import torch.distributed as dist
 from monitorkit import MonitorOrchestrator
 from monitorkit.distributed.topology import local_part
 from tests.distributed.cases.common import train, watching
-from tests.distributed.model import Spread, global_batches
+from tests.distributed.model import SETUPS, Spread, global_batches
 
 OPTIMIZER_WORK = {
     "update": {"source": "update", "stats": ["count", "l2", "rms/param.rms"], "group_by": ["total", "block"]},
@@ -53,3 +53,21 @@ def autopsy(setup, meets=False):
         return [local_part(parameter).tolist() for parameter in task.parameters()]
 
     return trained("base", "+monitors=[skip_nonfinite]") == trained("autopsy")
+
+
+def doctor(is_buggy):
+    """Every rank is fed the same batches, and rank 1 changes a weight by itself."""
+
+    class Astray(Spread):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return batch
+
+        def on_train_batch_end(self, *_):
+            self.net.head.bias.data += 0.01 * self.global_rank
+
+    orchestrator = MonitorOrchestrator.from_preset("doctor", on_error="raise")
+    train(SETUPS["ddp"], orchestrator, task=Astray() if is_buggy else None, data=global_batches(31))
+
+
+def sharded_doctor(setup):
+    train(setup, MonitorOrchestrator.from_preset("doctor", on_error="raise"), data=global_batches(31))

@@ -1,0 +1,12 @@
+# @package monitors.not_in_optimizer
+# Finds trainable parameters that no optimizer holds.
+defaults: [/monitorkit/base]
+source: check
+stats: [not_in_optimizer]
+when:
+  above: 0
+  hint: Pass them to the optimizer, or freeze them with requires_grad_(False).
+then: [report]
+every: 1
+start: 0
+stop: 10

@@ -1,0 +1,86 @@
+"""What a check is, and the step that it examines."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from monitorkit.diagnose import batches
+from monitorkit.diagnose.calls import Calls, FunctionCall, Output, recording
+from monitorkit.diagnose.replay import Replay, loss_in
+from monitorkit.diagnose.sandbox import Generators, WriteGuard
+from monitorkit.errors import abridge
+from monitorkit.plan.layers import Layer
+from monitorkit.sources.base import Evidence, Sources
+
+SOUND = Evidence(0)
+
+
+class CannotCheck(Exception):
+    """The check does not apply to this run. The message goes on from "since"."""
+
+
+class Pass(NamedTuple):
+    """What a probing pass gave."""
+
+    outputs: dict[tuple[str, int], Output]
+    loss: Tensor | None
+    is_random: bool
+
+
+class Check:
+    """One question about a run. A subclass overrides `answer`, and whichever of the others it needs.
+
+    Attributes:
+        gathers: It answers once, at its monitor's last step, from all the steps before.
+        probes: It runs the model again.
+    """
+
+    gathers = False
+    probes = False
+
+    def __init__(self, sources: Sources) -> None:
+        self.sources = sources
+        self.model = sources.loop.model
+        self.replay: Replay | None = None  # of the due step, if it probes
+
+    def begin(self) -> None:
+        """A due step begins."""
+
+    def see_batch(self, batch: Any) -> None:
+        """With each of its micro-batches."""
+
+    def see_call(self, call: FunctionCall) -> None:
+        """With each torch function of its forward pass."""
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        """Its gradients are complete."""
+
+    def answer(self) -> Evidence:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """It will not be asked again."""
+
+    def probe(self, batch: Any = None, calls: Calls | None = None, change: Callable[[], None] | None = None) -> Pass:
+        """Runs the step's forward in eval mode, on another batch or after a `change` to the model, with no trace."""
+        if reason := self.sources.why_no_rerun():
+            raise CannotCheck(reason)
+        if (replay := self.replay) is None:
+            raise CannotCheck("the step's batch was not seen")
+        guard = WriteGuard()
+        batch = batches.copied(replay.batch) if batch is None else batch
+        with replay.sandbox(guard), torch.no_grad(), guard, recording(self.model) as outputs:
+            self.model.eval()
+            if change is not None:
+                change()
+            with calls or torch.no_grad():
+                loss = loss_in(replay.forward(batch))
+            now, before = Generators.now(replay.generators.device).tensors, replay.generators.tensors
+        return Pass(outputs, loss, any(not torch.equal(now[device], before[device]) for device in now))
+
+
+def named(layers: Sequence[Layer]) -> str:
+    return abridge([layer.name for layer in layers], 3)

@@ -1,0 +1,80 @@
+"""Checks of the batches, and of what should be the same or different on the ranks."""
+
+import math
+import zlib
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from monitorkit.devices import upload
+from monitorkit.diagnose.checks.base import SOUND, CannotCheck, Check, named
+from monitorkit.distributed.exchange import all_max
+from monitorkit.plan.layers import Inventory, current
+from monitorkit.sources.base import Evidence, Sources
+from monitorkit.sources.picking import entries_in
+
+_HASHED = 1 << 16  # elements of each tensor
+
+
+class RepeatedBatches(Check):
+    """Compares digests of the batches."""
+
+    gathers = True
+
+    def __init__(self, sources: Sources) -> None:
+        super().__init__(sources)
+        self._seen: list[tuple[int, int]] = []  # each batch's epoch and digest
+
+    def see_batch(self, batch: Any) -> None:
+        if (digest := _digest(batch)) is not None:
+            self._seen.append((self.sources.loop.epoch(), digest))
+
+    def answer(self) -> Evidence:
+        digests, loop = [digest for _, digest in self._seen], self.sources.loop
+        if self.sources.topology.data_parallel > 1:
+            own = zlib.crc32(repr(digests).encode())
+            highest, lowest = all_max(upload([own, -own], loop.device)).tolist()
+            # With one batch in all, as in a test of overfitting, the ranks have no choice.
+            if highest == -lowest and len(set(digests)) > 1:
+                fix = "Give the loader a DistributedSampler, or split an iterable dataset by rank."
+                return Evidence(1, "Every rank trains on the same batches.", fix=fix)
+        if len(digests) < 4:
+            raise CannotCheck("the batches hold no data to compare")
+        if not (repeats := len(self._seen) - len(set(self._seen))):
+            return SOUND
+        # Where the end of an epoch cannot be seen, a small set that comes round again looks the same.
+        echoes = sum(a == b for a, b in pairwise(digests))
+        is_certain = math.isfinite(loop.batches_in_epoch()) or (len(set(digests)) > 1 and echoes >= 0.9 * repeats)
+        text = f"{repeats} of the first {len(digests)} batches repeat an earlier one{' of their epoch' * is_certain}."
+        return Evidence(repeats / len(digests), text, is_certain=is_certain)
+
+
+def _digest(batch: Any) -> int | None:
+    """`None` for a stand-in, as a loop that makes its own data is fed."""
+    digest, is_data = 0, False
+    for _, entry in entries_in(batch):
+        if isinstance(entry, torch.Tensor) and entry.layout == torch.strided and not entry.is_nested:
+            flat = entry.detach().reshape(-1)
+            values = flat[:: max(1, len(flat) // _HASHED)].cpu().clone()
+            is_data |= bool((values != values[:1]).any())
+            digest = zlib.crc32(values.view(torch.uint8).numpy().tobytes(), digest)
+        elif isinstance(entry, str | int | float):
+            digest = zlib.crc32(repr(entry).encode(), digest)
+    return digest if is_data else None
+
+
+class ReplicaDrift(Check):
+    """Compares the sum of each parameter across the ranks."""
+
+    def answer(self) -> Evidence:
+        topology = self.sources.topology
+        if topology.world == 1 or topology.has_shards or self.sources.loop.owns_gradients:
+            raise CannotCheck("the run has no replicas of the whole model")
+        layers = Inventory(self.model).parameter
+        weights = [torch.zeros(()) if x is None else x.detach() for x in current(layers)]
+        sums = torch.stack([torch.real(x).sum(dtype=torch.float64).to(self.sources.loop.device) for x in weights])
+        highest, lowest = all_max(torch.stack([sums, -sums])).tolist()
+        drifted = [x for x, high, low in zip(layers, highest, lowest, strict=True) if high + low > 1e-9 * abs(high)]
+        text = f"The ranks hold different values of {named(drifted)}."
+        return Evidence(len(drifted), text, drifted[0].name) if drifted else SOUND

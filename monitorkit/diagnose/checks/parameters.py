@@ -1,0 +1,234 @@
+"""Checks of what trains: which parameters get gradients and updates."""
+
+import re
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from monitorkit.diagnose.calls import FunctionCall
+from monitorkit.diagnose.checks.base import SOUND, CannotCheck, Check, named
+from monitorkit.diagnose.sandbox import replace_tensors, tensors_among
+from monitorkit.diagnose.sites import Site
+from monitorkit.distributed.topology import local_part
+from monitorkit.errors import plural
+from monitorkit.plan.layers import Inventory, Layer, current
+from monitorkit.sources.base import Evidence, Sources
+from monitorkit.sources.parameters import held_by
+
+_SAMPLED = 256  # elements of a tensor, to tell whether it moves
+_FOLLOWERS = re.compile(r"(?i)target|teacher|momentum|(^|[._])(ema|ref|old)([._]|$)")
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    flat = local_part(tensor.detach()).reshape(-1)
+    return flat[:: max(1, len(flat) // _SAMPLED) | 1].clone()
+
+
+class _OfParameters(Check):
+    """A check that knows which parameters have had a gradient."""
+
+    gathers = True
+
+    def __init__(self, sources: Sources) -> None:
+        super().__init__(sources)
+        self.layers = Inventory(self.model).parameter
+        self.reached: set[Layer] = set()
+        self.stepped: set[Optimizer] = set()
+
+    def trainable(self) -> dict[Layer, Tensor]:
+        """Those of which this rank has any elements."""
+        pairs = zip(self.layers, current(self.layers), strict=True)
+        return {x: p for x, p in pairs if p is not None and p.requires_grad and local_part(p).numel()}
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        self.stepped.add(optimizer)
+        for layer, parameter in self.trainable().items():
+            if parameter.grad is not None or getattr(parameter, "main_grad", None) is not None:
+                self.reached.add(layer)
+
+    def begin(self) -> None:
+        if owner := self.sources.loop.owns_gradients:
+            raise CannotCheck(f"{owner} keeps the gradients to itself")
+
+
+class NotInOptimizer(_OfParameters):
+    """Also those that the model uses without having registered them. One that moves all the same is in good hands."""
+
+    def __init__(self, sources: Sources) -> None:
+        super().__init__(sources)
+        self._before: dict[Layer, Tensor] | None = None
+        self._strays: dict[int, Site] = {}
+        self._known = set(map(id, self.model.parameters())) | held_by(*sources.optimizers)
+
+    def _left_out(self) -> dict[Layer, Tensor]:
+        held = held_by(*self.sources.optimizers)
+        return {layer: parameter for layer, parameter in self.trainable().items() if id(parameter) not in held}
+
+    def begin(self) -> None:
+        super().begin()
+        if self._before is None:
+            self._before = {layer: _sample(parameter) for layer, parameter in self._left_out().items()}
+
+    def see_call(self, call: FunctionCall) -> None:
+        if isinstance(call.result, Tensor) and call.result.grad_fn is not None and not self.sources.topology.has_shards:
+            given = (x for x in tensors_among(call.args) if isinstance(x, nn.Parameter) and x.requires_grad)
+            for stray in (x for x in given if id(x) not in self._known):
+                if not any(stray is own for own in self.model.parameters()):  # a stand-in
+                    self._strays.setdefault(id(stray), call.site())
+
+    def answer(self) -> Evidence:
+        if self._strays:
+            site = next(iter(self._strays.values()))
+            text = f"{plural(len(self._strays), 'parameter')} in use at {site.place} belong to no module of the model."
+            fix = "Keep layers in nn.ModuleList or nn.ModuleDict, and make them in __init__, so that they train."
+            return Evidence(len(self._strays), text, site.module, fix)
+        before = self._before or {}
+        still = [x for x, p in self._left_out().items() if x not in before or torch.equal(before[x], _sample(p))]
+        # A teacher or a frozen backbone is often left out so, without `requires_grad_(False)`.
+        meant = [x for x in still if x in self.reached and x.owner.training and not _FOLLOWERS.search(x.name)]
+        if not (shown := meant or still):
+            return SOUND
+        text = f"No optimizer holds {named(shown)}, which {'is' if len(shown) == 1 else 'are'} trainable."
+        return Evidence(len(shown), text, shown[0].name, is_certain=bool(meant))
+
+
+class NoGradient(_OfParameters):
+    """Tells a branch that is cut off from one that is unused, by whether a change to its weights changes anything."""
+
+    probes = True
+
+    def answer(self) -> Evidence:
+        held = held_by(*self.sources.optimizers)
+        starved = {x: p for x, p in self.trainable().items() if id(p) in held and x not in self.reached}
+        if not starved:
+            return SOUND
+        suspects = [x for x in starved if x.owner.training and not _FOLLOWERS.search(x.name)]
+        if cut_off := self._cut_off(suspects, starved):
+            text = f"The step depends on {named(cut_off)}, but no gradient ever got there."
+            return Evidence(len(cut_off), text, cut_off[0].name)
+        layers = list(starved)
+        fix = "If that is meant, freeze them with requires_grad_(False), which also saves the optimizer's memory."
+        return Evidence(len(layers), f"{named(layers)} never got a gradient.", layers[0].name, fix, is_certain=False)
+
+    def _cut_off(self, suspects: list[Layer], starved: dict[Layer, Tensor]) -> list[Layer]:
+        if self.sources.why_no_rerun():
+            # An optimizer that steps with no gradient at all is at fault whatever the model does.
+            ids = {id(parameter) for layer, parameter in self.trainable().items() if layer in self.reached}
+            idle = held_by(*(optimizer for optimizer in self.stepped if not held_by(optimizer) & ids))
+            return [layer for layer in suspects if id(starved[layer]) in idle]
+        if not suspects or not self._matters(suspects):
+            return []
+        by_module: dict[nn.Module, list[Layer]] = {}
+        for layer in suspects:
+            by_module.setdefault(layer.owner, []).append(layer)
+        if len(by_module) > 8:
+            return suspects
+        return [x for own in by_module.values() if len(by_module) == 1 or self._matters(own) for x in own]
+
+    def _matters(self, layers: list[Layer]) -> bool:
+        def shift() -> None:
+            chosen = set(map(id, current(layers)))
+            replace_tensors(self.model, lambda x: nn.Parameter(1.5 * x + 0.1) if id(x) in chosen else x)
+
+        plain, shifted = self.probe(), self.probe(change=shift)
+        if plain.loss is not None and shifted.loss is not None:
+            return not torch.allclose(plain.loss, shifted.loss, rtol=1e-6, atol=0)
+        owners = {layer.owner for layer in self.reached}
+        trained = (key for key, x in plain.outputs.items() if not owners.isdisjoint(x.module.modules()))
+        return any(key not in shifted.outputs or _changed(plain.outputs[key], shifted.outputs[key]) for key in trained)
+
+
+def _changed(before: Any, after: Any) -> bool:
+    return before.values.shape != after.values.shape or bool(before.differs_from(after).any())
+
+
+class UpdatesLost(_OfParameters):
+    """Follows a sample of each half-precision tensor."""
+
+    def __init__(self, sources: Sources) -> None:
+        super().__init__(sources)
+        self._first: dict[Layer, Tensor] = {}
+        self._pushes: dict[Layer, Tensor] = {}  # the steps in which each element has had a gradient
+        self._rates: list[float] = []
+        self._is_plain = True
+        self._peak = 0.0
+
+    def begin(self) -> None:
+        super().begin()
+        if not any(parameter.element_size() < 4 for parameter in self.trainable().values()):
+            raise CannotCheck("no trainable weight is in half precision")
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        # Others may round stochastically, or carry what is lost over to the next step.
+        self._is_plain &= type(optimizer).__module__.startswith("torch.optim")
+        moving = [group for group in optimizer.param_groups if float(group.get("lr") or 0) > 1e-9]
+        self._rates.append(max((float(group["lr"]) for group in moving), default=0.0))
+        self._peak = max([self._peak, *(float(group.get("initial_lr", 0)) for group in moving)])
+        held = {id(parameter) for group in moving for parameter in group["params"]}
+        for layer, weight in self.trainable().items():
+            if (
+                id(weight) in held
+                and weight.element_size() < 4
+                and weight.grad is not None
+                and not weight.grad.is_sparse
+            ):
+                self._first.setdefault(layer, _sample(weight))
+                self._pushes[layer] = self._pushes.get(layer, 0) + (_sample(weight.grad) != 0).int()
+
+    def answer(self) -> Evidence:
+        shares, weights = {}, self.trainable()
+        for layer in (layer for layer in self._first if layer in weights):
+            if (is_pushed := self._pushes[layer] > len(self._rates) // 2).any():
+                shares[layer] = (self._first[layer] == _sample(weights[layer]))[is_pushed].float().mean().item()
+        if not shares:
+            return SOUND
+        worst = max(shares, key=shares.__getitem__)
+        dtype, others = str(weights[worst].dtype).removeprefix("torch."), sum(x > 0.5 for x in shares.values()) - 1
+        text = (
+            f"{shares[worst]:.0%} of {worst.name} did not move in {len(self._rates)} steps with gradients: its updates "
+            f"round away in {dtype}."
+        )
+        text += f" So do most in {plural(others, 'more tensor')}." * (others > 0)
+        will_move = self._rates[-1] > self._rates[0] and self._peak > torch.finfo(weights[worst].dtype).eps / 2
+        return Evidence(shares[worst], text, worst.name, is_certain=self._is_plain and not will_move)
+
+
+class StaleGradients(_OfParameters):
+    """Between two steps, a parameter's gradient has to be empty at least once when backward reaches it."""
+
+    def __init__(self, sources: Sources) -> None:
+        super().__init__(sources)
+        self._hooks: dict[Optimizer, Any] = {}
+        self._was_empty: dict[Optimizer, list[bool]] = {}
+        self._stale: dict[Optimizer, list[bool]] = {}
+        self._witness: dict[Optimizer, str] = {}
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        if seen := self._was_empty.pop(optimizer, None):
+            self._stale.setdefault(optimizer, []).append(not any(seen))
+        held = held_by(optimizer)
+        for layer, weight in reversed(self.trainable().items()) if optimizer not in self._hooks else ():
+            if id(weight) in held and weight.grad is not None and not weight.grad.is_sparse:
+                self._hooks[optimizer] = weight.register_hook(partial(self._on_gradient, optimizer, weight))
+                self._witness[optimizer] = layer.name
+                break
+
+    @torch.compiler.disable
+    def _on_gradient(self, optimizer: Optimizer, weight: Tensor, _: Tensor) -> None:
+        self._was_empty.setdefault(optimizer, []).append(weight.grad is None or not local_part(weight.grad).any())
+
+    def answer(self) -> Evidence:
+        steps = {optimizer: stale for optimizer, stale in self._stale.items() if len(stale) > 2}
+        if not steps:
+            raise CannotCheck("backward was not seen to reach the weights in enough steps")
+        worst = max(steps, key=lambda optimizer: sum(steps[optimizer]) / len(steps[optimizer]))
+        count, name = sum(steps[worst]), self._witness[worst]
+        text = f"In {count} of {len(steps[worst])} steps, the gradient of {name} still held that of the step before."
+        return Evidence(count / len(steps[worst]), text, name)
+
+    def close(self) -> None:
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
