@@ -24,6 +24,7 @@ class SourceInfo:
         hooks: Where the source exists; the first is its default.
         facts: What it knows without a pass over elements.
         own_stats: If there are any, the only stats that it has. It gives a tensor for each, with heads last.
+        reducer: The kind of reducer for a source whose tensors no other can take.
         selects: What `select` must name, for a source that needs it.
         defaults: The fields that a monitor of it has unless it sets them.
         tap: Where its tensors are taken as they pass a module: `input` or `output`.
@@ -31,6 +32,7 @@ class SourceInfo:
         is_weight: It is the parameter itself, which FSDP swaps out during a batch.
         is_batch: It is the batch itself.
         is_check: Its facts are the doctor's checks, of which some cannot be made on every model.
+        keeps_weights: It holds a copy of them for the whole run.
         copies_weights: It holds a copy of them during a due step.
         reads_optimizer: It needs the optimizer to hold the model's own parameters and their state.
         needs_step: It has nothing for the parameters of an optimizer that did not step in the batch.
@@ -43,6 +45,7 @@ class SourceInfo:
     hooks: tuple[str, ...]
     facts: tuple[str, ...] = ()
     own_stats: tuple[str, ...] = ()
+    reducer: str | None = None
     selects: str | None = None
     defaults: Mapping[str, object] = field(default_factory=dict)
     tap: str | None = None
@@ -50,6 +53,7 @@ class SourceInfo:
     is_weight: bool = False
     is_batch: bool = False
     is_check: bool = False
+    keeps_weights: bool = False
     copies_weights: bool = False
     reads_optimizer: bool = False
     needs_step: bool = False
@@ -88,6 +92,7 @@ _AFTER_LOGGING = (
     *(hook_name(stage, event) for stage in STAGES[:3] for event in ("epoch_end", "end")),
     *_BATCH_ENDS[1:3],
 )
+_AFTER_UPDATES = ("on_train_batch_end", "on_train_epoch_end", "on_train_end", "on_save_checkpoint")
 _FORM = ("shape", "dtype", "device")
 _TIMES = ("step_secs", "data_secs", "epoch_secs", "monitor_share")
 
@@ -97,6 +102,7 @@ ROLES = {
     "@linear": "linear layers, convolutions and fused experts",
     "@head": "the last linear layer or convolution",
     "@nonlinearity": "activation functions",
+    "@router": "the gates or routers that stand beside a mixture's experts",
     "@two_inputs": "leaf modules that take two or more inputs",
 }
 
@@ -153,6 +159,24 @@ _SOURCES = [
         needs_step=True,
     ),
     SourceInfo(
+        "change",
+        "monitorkit.sources.reference:Reference",
+        "the weights minus those that training began with",
+        "parameter",
+        _AFTER_UPDATES,
+        defaults={"trainable": True},
+        keeps_weights=True,
+    ),
+    SourceInfo(
+        "initial",
+        "monitorkit.sources.reference:Reference",
+        "the weights that training began with",
+        "parameter",
+        _AFTER_UPDATES,
+        defaults={"trainable": True},
+        keeps_weights=True,
+    ),
+    SourceInfo(
         "optimizer_state",
         "monitorkit.sources.optimizer:OptimizerState",
         "an entry of the optimizer's state, named by `select`",
@@ -180,6 +204,16 @@ _SOURCES = [
         own_stats=("max_logit", "entropy"),
         defaults={"layers": "@attention"},
         tap="input",
+    ),
+    SourceInfo(
+        "router",
+        "monitorkit.sources.routers:Routers",
+        "the experts that routers choose, and their logits",
+        "module",
+        _TAPPED,
+        reducer="routing",
+        defaults={"layers": "@router", "group_by": "module"},
+        tap="output",
     ),
     SourceInfo(
         "input",

@@ -8,7 +8,18 @@ from monitorkit.config.rule import check_rule
 from monitorkit.config.spec import MonitorSpec
 from monitorkit.errors import Fault, suggest
 from monitorkit.hooks import HOOKS
-from monitorkit.stats.catalog import STATS, DistributionStat, Fact, Feature, Label, Remark, Stat
+from monitorkit.stats.catalog import (
+    NAMED,
+    STATS,
+    DistributionStat,
+    Fact,
+    Feature,
+    Label,
+    Remark,
+    RoutingStat,
+    SpectralStat,
+    Stat,
+)
 
 
 def check_monitor(spec: MonitorSpec) -> Iterator[Fault]:
@@ -61,6 +72,15 @@ def _check_fields_apply(spec: MonitorSpec) -> Iterator[Fault]:
         if spec.channel_dim not in (None, -1, "auto") or (spec.channel_dim and any(x.terms[1:] for x in spec.stats)):
             problem = f"for {' or '.join(source.own_stats)} per head, write -1"
             yield Fault(spec.path("channel_dim"), spec.channel_dim, problem)
+    if spec.slice_dim is not None and (source.layers != "parameter" or spec.kind != "numbers" or "ring" in spec.to):
+        problem = "slices the tensors of parameters, in a monitor without channel_dim, features or a ring"
+        yield Fault(spec.path("slice_dim"), spec.slice_dim, problem)
+    if spec.top_k is not None and not source.reducer:
+        yield Fault(spec.path("top_k"), spec.top_k, "applies to the source router")
+    if spec.offload and not source.keeps_weights:
+        yield Fault(spec.path("offload"), True, "applies to the sources change and initial")
+    if source.reducer and (spec.transform or spec.select[0] or spec.channel_dim is not None or "ring" in spec.to):
+        yield Fault(spec.path("source"), spec.source, "takes no select, transform, channel_dim or ring")
     if spec.trainable is not None and source.layers != "parameter":
         yield Fault(spec.path("trainable"), spec.trainable, f"applies to parameters, which {spec.source} does not read")
     if source.layers == "whole":
@@ -112,7 +132,7 @@ def _problem_with(stat: Expression, spec: MonitorSpec) -> str | None:
     elif spec.kind == "channels":
         if kinds != {Stat} or stat.history or is_foreign:
             return "channel_dim takes sizes, moments and counts of the monitor's own source, without history"
-    elif any(term.stat.name == "histogram" for term in stat.terms) and (is_derived or spec.reduce != "pool"):
+    elif any(term.stat.name in ("histogram", "load") for term in stat.terms) and (is_derived or spec.reduce != "pool"):
         return "a histogram is not a number: it has no quotient, history or mean"
     if DistributionStat in kinds and spec.exact and spec.over != "step" and spec.reduce == "pool":
         return f"`exact` would keep every element of the {spec.over}; drop it, or use `reduce: mean`"
@@ -126,6 +146,11 @@ def _problem_with_term(term: Term, spec: MonitorSpec) -> str | None:
             return (
                 f"the source {other.name} has the stats {' and '.join(other.own_stats)}, and no other source has them"
             )
+    if isinstance(term.stat, RoutingStat) != bool(source.reducer):
+        routing = [stat.name for stat in NAMED.values() if isinstance(stat, RoutingStat)]
+        return f"the source router has the stats {', '.join(routing)}, and no other source has them"
+    if isinstance(term.stat, SpectralStat) and source.layers not in ("parameter", "buffer"):
+        return "spectra are those of weights, gradients and updates"
     if term.stat.name not in source.facts:
         if source.layers == "whole" and source.facts:
             return f"{source.name} has no elements to take a stat of. {suggest(term.stat.name, source.facts)}"
@@ -146,5 +171,7 @@ def _check_schedule(spec: MonitorSpec) -> Iterator[Fault]:
         yield Fault(spec.path("log_every"), spec.log_every, f"must be a multiple of every ({spec.every})")
     if spec.over != "step":
         for hook in spec.hook:
-            if HOOKS[hook].clock == "once":
+            if isinstance(spec.over, int) and not HOOKS[hook].in_training_batch:
+                yield Fault(spec.path("over"), spec.over, f"counts training steps, and {hook} is not within one")
+            elif HOOKS[hook].clock == "once":
                 yield Fault(spec.path("over"), spec.over, f"{hook} is a one-off hook, with no readings to pool")

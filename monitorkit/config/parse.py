@@ -20,7 +20,7 @@ from monitorkit.hooks import HOOKS, STAGES, hook_name
 from monitorkit.paths import CONF_DIR, import_object
 
 LONGEST_WINDOW = 1_000_000
-GROUPINGS = ("total", "block", "module", "tensor")
+GROUPINGS = ("total", "block", "module", "tensor", "expert")
 
 
 def _source(value: Any) -> str:
@@ -63,7 +63,7 @@ def _layer_pattern(value: Any) -> re.Pattern[str]:
     return values.pattern(value)
 
 
-def _channel_dim(value: Any) -> int | str:
+def _axis(value: Any) -> int | str:
     if str(value).strip().lower() == "auto":
         return "auto"
     try:
@@ -92,6 +92,12 @@ def _transform(value: Any) -> str | UserFunction:
     return choice("transform", ("abs", "square", "logsumexp"))(value)
 
 
+def _period(value: Any) -> str | int:
+    if str(value).strip()[:1].isdigit():
+        return integer(2)(value)
+    return choice("period", ("step", "epoch", "run"))(value)
+
+
 def _stage(value: Any) -> str:
     return choice("stage", STAGES)({"val": "validate", "validation": "validate"}.get(str(value).lower(), value))
 
@@ -101,7 +107,10 @@ MONITOR_FIELDS: dict[str, Parser[Any]] = {
     "stats": _stats,
     "select": several(values.text, required=True),
     "transform": _transform,
-    "channel_dim": _channel_dim,
+    "channel_dim": _axis,
+    "slice_dim": _axis,
+    "top_k": integer(1),
+    "offload": values.boolean,
     "mask": values.text,
     "exact": values.boolean,
     "layers": several(_layer_pattern),
@@ -117,7 +126,7 @@ MONITOR_FIELDS: dict[str, Parser[Any]] = {
     "stop": integer(0),
     "from_launch": values.boolean,
     "log_every": integer(1),
-    "over": choice("period", ("step", "epoch", "run")),
+    "over": _period,
     "reduce": choice("reduction", ("pool", "mean")),
     "window": integer(1, LONGEST_WINDOW),
     "when": mapping,

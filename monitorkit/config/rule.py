@@ -128,7 +128,9 @@ def check_rule(spec: MonitorSpec, rule: RuleSpec) -> Iterator[Fault]:
     def fault(problem: str) -> Fault:
         return Fault(spec.path("then"), list(rule.then), problem)
 
-    numbers = [key for key in spec.stat_keys if not key.endswith("histogram") and not _is_text(spec.expression(key))]
+    numbers = [
+        key for key in spec.stat_keys if not key.endswith(("histogram", "load")) and not _is_text(spec.expression(key))
+    ]
     if rule.stat not in numbers:
         yield Fault(spec.path("when.stat"), rule.stat, f"a rule tests a number. This monitor has: {numbers}")
         return

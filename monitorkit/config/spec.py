@@ -33,6 +33,9 @@ class MonitorSpec:
     select: tuple[str | None, ...] = (None,)
     transform: str | UserFunction | None = None
     channel_dim: int | str | None = None
+    slice_dim: int | str | None = None
+    top_k: int | None = None
+    offload: bool = False
     mask: str | None = None
     exact: bool = False
     layers: tuple[re.Pattern[str], ...] = ()
@@ -45,7 +48,7 @@ class MonitorSpec:
     start: int = 0
     stop: int | None = None
     from_launch: bool = False
-    over: str = "step"
+    over: str | int = "step"
     reduce: str = "pool"
     window: int = 100
     to: tuple[str, ...] = ("charts",)

@@ -188,7 +188,7 @@ def bytes_exchanged(job: Job) -> int | None:
     values = 6 if _own_data(job) else 0  # a rank's two keys, their NaN flags and their counts
     for read in (job.reads[key] for key in job.exchanged):
         kind = read.probe.kind
-        if kind == "channels":
+        if kind in ("channels", "routing"):
             return None
         fields = {
             "numbers": ("count", "mean"),

@@ -24,7 +24,7 @@ class Located(NamedTuple):
 
     tensor: Tensor
     keep: Tensor | None
-    channels: Tensor
+    channels: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -40,14 +40,14 @@ class MeshPart:
 
 
 @lru_cache(maxsize=256)
-def _local_indices(part: MeshPart, dim: int) -> Tensor:
+def _local_indices(part: MeshPart, dim: int) -> list[int]:
     """Shards the indices as the tensor was sharded, which holds for uneven and strided shards too. Nothing is sent."""
     line = [size if axis == dim else 1 for axis, size in enumerate(part.shape)]
-    indices = torch.arange(part.shape[dim], device=part.mesh.device_type).view(line)
+    indices = torch.arange(part.shape[dim], device="cpu").view(line)
     for axis, (placement, position) in enumerate(zip(part.placements, part.mesh.get_coordinate(), strict=True)):
         if getattr(placement, "dim", None) == dim:
             indices = compat.shards(placement, indices, part.mesh.size(axis))[position]
-    return indices.flatten()
+    return indices.flatten().tolist()
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,8 @@ class FlatPart:
         padding = before, -(before + tensor.numel()) % row
         tensor = tensor.flatten()
         rows, keep = (F.pad(x, padding).view(-1, *self.shape[1:]) for x in (tensor, torch.ones_like(tensor).bool()))
-        channels = torch.arange(rows.size(dim), device=rows.device)
-        return Located(rows, keep, channels + first_row if dim == 0 else channels)
+        first = first_row if dim == 0 else 0
+        return Located(rows, keep, range(first, first + rows.size(dim)))
 
 
 Part = MeshPart | FlatPart

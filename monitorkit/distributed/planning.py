@@ -65,8 +65,10 @@ def _problem(job: Job, read: Read, topology: Topology) -> str | None:
     split = [layer for layer in read.layers if topology.is_split(layer)]
     if probe.kind == "values" and (split or (topology.world > 1 and (layers == "module" or job.spec.rule))):
         return "exact percentiles would need every element on one rank; without `exact` they are within 1%"
-    if probe.kind == "labels":
+    if probe.kind == "labels" and not (split and probe.is_sliced):
         return None
+    if probe.kind == "labels":
+        return "the slices of a sharded tensor have no facts of their own; drop slice_dim for these"
     if split and (problem := why_needs_whole(probe)):
         return f"{abridge([layer.name for layer in split], 2)} is sharded, so {problem}"
     if job.spec.reduce == "mean" and job.hook.in_evaluation_batch and topology.world > 1:

@@ -31,6 +31,8 @@ def why_needs_whole(probe: Probe) -> str | None:
     """What to do about a probe that cannot work on a part of a tensor."""
     if probe.kind == "function" or probe.transform not in (None, "abs", "square"):
         return "a function would see only a shard; use the built-in stats, which pool across shards"
+    if probe.kind == "spectra":
+        return "no rank has a whole matrix to take the spectrum of; watch its `l2`, which bounds the spectral norm"
     if probe.kind == "features":
         return "only a shard could be saved; save a checkpoint, or watch a layer that is not sharded"
     return None
@@ -74,6 +76,7 @@ class Topology:
 
     def is_split(self, layer: Layer) -> bool:
         """Whether no single rank has all of this parameter."""
+        layer = layer.whole
         if layer in self._flat:
             return self._flat[layer].is_split
         return bool(_split_dims(layer.pinned))

@@ -34,6 +34,7 @@ def _subject(job: Job) -> dict[str, object]:
     return {field: spec[field] for field in _SUBJECT} | {
         "select": job.own_read.probe.select,
         "groups": list(job.groups),
+        **{field: spec[field] for field in ("slice_dim", "top_k") if spec[field] is not None},
     }
 
 

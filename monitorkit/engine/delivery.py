@@ -96,6 +96,9 @@ class Delivery:
             or self._messages.has_failed(spec.name)
         ):
             return
+        if spec.rule and spec.source_info.reducer:
+            self.tell("note_unchecked", spec.name, reason)
+            return
         if spec.select[1:]:
             return  # a list may name arguments that few modules have; layers that have none of them are named apart
         if all(stat.history in ("avg", "ratio", "zscore") for stat in spec.stats):

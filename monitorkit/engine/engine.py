@@ -62,7 +62,7 @@ class Engine:
         with plain_math(self._device):
             self._backend = choose_backend(plan.backend, self._device, messages.once)
             for read, job in self._job_of.items():
-                sources[read.probe.source].prepare(job, read.probe, read.fields, read.layers)
+                sources[read.probe.source].prepare(job, read.probe, read.fields, read.wholes)
         self._active = list(dict.fromkeys(sources[read.probe.source] for read in self._job_of))
         self._listening = [source for source in self._active if type(source).listen is not Source.listen]
         needs_batch = any(type(source).see_batch is not Source.see_batch for source in self._listening)
@@ -328,7 +328,7 @@ class Engine:
         if self._pipeline:
             self._deliver(self._pipeline.flush)
 
-    def state_dict(self, with_all_ranks: bool) -> dict[str, Any]:
+    def state_dict(self, with_all_ranks: bool, is_stored: bool = True) -> dict[str, Any]:
         self.flush()
         with plain_math(self._device):
             all_ranks = self._pipeline.open_periods(self._monitors) if with_all_ranks else {}
@@ -338,11 +338,14 @@ class Engine:
                 "epoch": self._loop.epoch(),
                 "skipped_steps": 0 if skipped is None else int(skipped),
                 "tracks": checkpoint.save(self._monitors, all_ranks),
+                "sources": {type(x).__name__: state for x in self._active if (state := x.state_dict(is_stored))},
             }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._restored_epoch = state["epoch"]
         self._sources.loss_scale.skips_so_far += state["skipped_steps"]
+        for source in self._active:
+            source.load_state_dict(state.get("sources", {}).get(type(source).__name__, {}))
         checkpoint.load(self._monitors, state["tracks"], self._sources.topology.rank)
 
 

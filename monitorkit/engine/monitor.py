@@ -62,7 +62,7 @@ class Monitor:
     and the rule on and makes the reports, on the host.
 
     Attributes:
-        period: What one report covers: a `step`, an `epoch` or the `run`.
+        period: What one report covers: a `step`, an `epoch`, the `run`, or so many steps.
         is_early: It measures before the copy to the host, not after it.
         last_read: The `n` of the last reading. LBFGS and accumulation call a hook several times for one `n`.
         pooled: The results of the open period.
@@ -74,7 +74,7 @@ class Monitor:
         is_late: The coming reading stands for a logged one that was missed.
     """
 
-    def __init__(self, job: Job, period: str, is_early: bool, device: torch.device) -> None:
+    def __init__(self, job: Job, period: str | int, is_early: bool, device: torch.device) -> None:
         spec = job.spec
         self.job = job
         self.period = period

@@ -90,8 +90,11 @@ class Pipeline:
                 self._queued.append(self._task(monitor, [], monitor.measure_period, conclude))
 
     def _is_last(self, monitor: Monitor) -> bool:
-        """A period need not wait for its end once the monitor's `stop` leaves it no further reading."""
-        return monitor.job.hook.in_training_batch and monitor.schedule.next_due(self._clock.train_step + 1) == math.inf
+        """A period need not wait for its end once it can have no further reading."""
+        step, steps = self._clock.train_step, monitor.period
+        following = monitor.schedule.next_due(step + 1)
+        is_over = following == math.inf or (isinstance(steps, int) and following // steps > step // steps)
+        return monitor.job.hook.in_training_batch and is_over
 
     def _enqueue(self, readings: Readings) -> None:
         urgent: list[_Task] = []

@@ -37,7 +37,7 @@ class Outlook:
     layers: list[str]
     keys: list[str]
     bytes_read: int
-    bytes_copied: int  # for the length of a due step, over all ranks
+    copies: list[str]  # of the weights, over all ranks
 
 
 def checked_plan(
@@ -98,15 +98,25 @@ def _survey(plan: Plan, sources: Sources) -> list[Outlook]:
     for job in plan.jobs:
         found = {key: _expected(read, sources) for key, read in job.reads.items() if key != BLAME}
         copied: dict[Layer, Tensor] = {}
+        kept: dict[Layer, Tensor] = {}
         bytes_read = 0
-        for key, tensors in found.items():
+        for key, by_layer in found.items():
+            tensors, source = (
+                {layer.whole: tensor for layer, tensor in by_layer.items()},
+                job.reads[key].probe.source_info,
+            )
             bytes_read += sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
             complex_layers |= {layer.name: None for layer, tensor in tensors.items() if tensor.is_complex()}
-            if job.reads[key].probe.source_info.copies_weights:
-                copied |= tensors
-        bytes_copied = sum(tensor.numel() * max(4, tensor.element_size()) for tensor in copied.values())
+            copied |= tensors if source.copies_weights else {}
+            kept |= tensors if source.keeps_weights else {}
+        held = []
+        if size := sum(tensor.numel() * max(4, tensor.element_size()) for tensor in copied.values()):
+            held.append(f"a snapshot of {_size(size)} during a due step")
+        if size := sum(tensor.numel() * tensor.element_size() for tensor in kept.values()):
+            held.append(f"a reference copy of {_size(size)} on the {'host' if job.spec.offload else 'device'}")
         own = found[job.own_key]
-        outlooks.append(Outlook(job, [layer.name for layer in own], _keys(job, own), bytes_read, bytes_copied))
+        outlooks.append(Outlook(job, [layer.name for layer in own], _keys(job, own), bytes_read, held))
+        plan.remarks += sources[job.spec.source].notes(job)
     if complex_layers:
         plan.notes.append(f"Stats of complex tensors describe their magnitudes: {abridge(list(complex_layers), 5)}")
     return outlooks
@@ -214,10 +224,15 @@ def describe_plan(plan: Plan, outlooks: Sequence[Outlook]) -> str:
         details += [_listing("rule", [_rule(job.spec.rule)])] if job.spec.rule else []
         if job.exchanged:
             sent = bytes_exchanged(job)
-            details.append(_listing("sends", ["a summary per channel" if sent is None else f"{_size(sent)} per rank"]))
-        snapshot = [f"a snapshot of {_size(outlook.bytes_copied)} during a due step"] if outlook.bytes_copied else []
-        details += [_listing("holds", held)] if (held := _memory(job) + snapshot) else []
-    notes = [*plan.notes, *([_ROUNDING] if any(outlook.job.spec.stage for outlook in outlooks) else [])]
+            details.append(
+                _listing("sends", ["a summary per channel or expert" if sent is None else f"{_size(sent)} per rank"])
+            )
+        details += [_listing("holds", held)] if (held := _memory(job) + outlook.copies) else []
+    notes = [
+        *plan.notes,
+        *dict.fromkeys(plan.remarks),
+        *([_ROUNDING] if any(outlook.job.spec.stage for outlook in outlooks) else []),
+    ]
     notes += [f"Each autopsy saves {_size(plan.weights_saved)} of weights."] if plan.weights_saved else []
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
@@ -285,7 +300,7 @@ def _frequency(job: Job) -> str:
     if spec.stop is not None:
         parts.append(f"before {spec.stop:,}")
     if spec.over != "step":
-        parts.append(f"reported per {spec.over}")
+        parts.append(f"reported per {spec.over}{' steps' * isinstance(spec.over, int)}")
     elif spec.log_every != spec.every:
         parts.append(f"logged every {spec.log_every:,}")
     return ", ".join(parts)

@@ -10,6 +10,8 @@ from monitorkit.reducers.exact import Checksums, Values
 from monitorkit.reducers.facts import Labels, Numbers
 from monitorkit.reducers.features import Features
 from monitorkit.reducers.functions import Functions
+from monitorkit.reducers.routing import Routing
+from monitorkit.reducers.spectra import Spectra
 from monitorkit.reducers.summaries import Summaries
 from monitorkit.sources.base import Source, Sources
 
@@ -22,6 +24,8 @@ REDUCERS: dict[str, type[Reducer]] = {
     "checksums": Checksums,
     "function": Functions,
     "features": Features,
+    "routing": Routing,
+    "spectra": Spectra,
 }
 
 # Schedules that share no beat make many sets of due jobs; the programs of this many are kept.

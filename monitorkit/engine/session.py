@@ -1,5 +1,6 @@
 """One run of a loop, such as a `fit`: its set-up, the compiling of its plan, its saved state and its end."""
 
+import logging
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -144,6 +145,8 @@ class Session:
             log.info("%s", headline(plan, outlooks))
             for note in plan.notes:
                 self._messages.once(note)
+            for remark in plan.remarks:
+                self._messages.once(remark, level=logging.INFO)
             if is_strict:
                 self._delivery.tell("open", self._config.monitors)
         self._engine = Engine(plan, sources, self._clock, self._delivery, self._messages)
@@ -151,7 +154,7 @@ class Session:
     def _replan(self) -> None:
         """Fine-tuning may replace the optimizers or hand them new layers. What still applies is carried over."""
         assert self._engine is not None
-        carried = self._engine.state_dict(with_all_ranks=True)
+        carried = self._engine.state_dict(with_all_ranks=True, is_stored=False)
         self._engine_cleanup.close()
         self._start(is_strict=False)
         self._engine.load_state_dict(carried)
@@ -159,6 +162,8 @@ class Session:
     def _take_over(self, engine: Engine) -> None:
         resumed, self.resumed = self.resumed, None
         if resumed is None:
+            if self._clock.train_step:  # from a checkpoint that has no state of ours
+                engine.load_state_dict({"epoch": None, "skipped_steps": 0, "tracks": {}})
             return
         engine.load_state_dict(resumed)
         self._delivery.last_seen |= resumed["last_seen"]

@@ -96,7 +96,7 @@ class FeatureMonitor(Monitor):
 class RingMonitor(Monitor):
     """A job that keeps its last steps' raw readings on the device. Nothing is finished until an incident asks."""
 
-    def __init__(self, job: Job, period: str, is_early: bool, device: torch.device) -> None:
+    def __init__(self, job: Job, period: str | int, is_early: bool, device: torch.device) -> None:
         super().__init__(job, period, False, device)
         # On an accelerator a firing is seen one step late.
         self._frames: deque[tuple[int, Pending]] = deque(maxlen=RING_STEPS + 1)

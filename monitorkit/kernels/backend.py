@@ -26,6 +26,8 @@ _PACKED_FOR_NORMS = 1 << 14
 _PACKED_FOR_EXTREMES = 1 << 17
 
 _MOST_LAYOUTS = 64
+# Up to this size, a tensor's norms per channel are taken in one op, which makes a float64 copy of it.
+_CAST_AT_ONCE = 1 << 22
 _FORM = attrgetter("shape", "dtype")
 
 
@@ -144,6 +146,14 @@ class Backend:
         """Each `Rows` has a row per index along `dim`, over elements where `keep`, broadcast to the tensor, is true."""
         keep = None if keep is None else keep.expand_as(tensor).movedim(dim, 0)
         channels = tuple(range(tensor.size(dim)))
+        device = traits(tensor.device)
+        is_norm = fields == ("count", "pow2") and keep is None and tensor.dim() > 1 and tensor.dtype in FLOATS
+        if is_norm and not device.is_host and device.widest == torch.float64 and tensor.numel() <= _CAST_AT_ONCE:
+            others = [axis for axis in range(tensor.dim()) if axis != dim % tensor.dim()]
+            norms = torch.linalg.vector_norm(tensor, dim=others, dtype=torch.float64)
+            return [Rows({"l2": norms}, channels, (tensor.numel() // len(channels),) * len(channels))]
+        if is_norm and not device.is_host and device.widest == torch.float64 and is_dense(tensor.select(dim, 0)):
+            return InPlace(slices := tensor.unbind(dim), channels, fields)(slices)
         found = []
         for slab, mask in slabs(tensor.movedim(dim, 0), keep, pack_size(8 * tensor.numel(), tensor.device)):
             matrix = as_real(slab).reshape(len(channels), -1)

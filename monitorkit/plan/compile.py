@@ -36,7 +36,14 @@ def compile_plan(specs: Sequence[MonitorSpec], inventory: Inventory, optimizers:
 
 def _add_monitor(plan: Plan, spec: MonitorSpec, inventory: Inventory, optimizers: int, faults: list[Fault]) -> None:
     layers = inventory.of_kind(spec.source_info.layers)
-    groups, clashes = group(list(select(layers, spec)), spec.group_by)
+    selected = list(select(layers, spec))
+    if spec.slice_dim is not None and spec.source_info.layers == "parameter":
+        try:
+            selected = [part for layer, alias in selected for part in inventory.slices(layer, alias, spec.slice_dim)]
+        except ValueError as error:
+            faults.append(Fault(spec.path("slice_dim"), spec.slice_dim, str(error)))
+            return
+    groups, clashes = group(selected, spec.group_by)
     misses = list(_idle_patterns(spec, layers)) or ([] if groups else [_why_nothing_matched(spec, layers)])
     if not spec.optional:
         faults += misses
@@ -145,6 +152,8 @@ def _needs(spec: MonitorSpec) -> dict[str, tuple[Probe, set[str]]]:
             transform=spec.transform if source.name == spec.source else None,
             mask=spec.mask if source.tap else None,
             channel_dim=spec.channel_dim,
+            is_sliced=spec.slice_dim is not None and source.layers == "parameter",
+            top_k=spec.top_k,
             function=term.stat.function if isinstance(term.stat, UserStat) else None,
         )
         return needs.setdefault(read_key(spec, term), (probe, {"count"}))[1]

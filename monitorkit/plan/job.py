@@ -8,7 +8,7 @@ from monitorkit.config.expression import Term, UserFunction, UserStat
 from monitorkit.config.spec import MonitorSpec
 from monitorkit.hooks import Hook
 from monitorkit.plan.layers import Layer, current
-from monitorkit.stats.catalog import DistributionStat, Fact, Label
+from monitorkit.stats.catalog import DistributionStat, Fact, Label, RoutingStat, SpectralStat
 
 # The key of a rule's second read, with a group per layer.
 BLAME = "blame"
@@ -34,6 +34,8 @@ class Probe:
     transform: str | UserFunction | None = None
     mask: str | None = None
     channel_dim: int | str | None = None
+    is_sliced: bool = False
+    top_k: int | None = None
     function: UserFunction | None = None
     across_ranks: bool = False
     is_local: bool = False
@@ -49,6 +51,10 @@ def reducer_kind(spec: MonitorSpec, term: Term) -> str:
         return "labels" if isinstance(term.stat, Label) else "numbers"
     if isinstance(term.stat, UserStat):
         return "function"
+    if isinstance(term.stat, RoutingStat):
+        return "routing"
+    if isinstance(term.stat, SpectralStat):
+        return "spectra"
     if term.stat.name == "moved":
         return "checksums"
     if spec.kind != "numbers":
@@ -82,6 +88,11 @@ class Read:
     @cached_property
     def layers(self) -> list[Layer]:
         return list(dict.fromkeys(layer for group in self.groups for layer in group))
+
+    @cached_property
+    def wholes(self) -> list[Layer]:
+        """The same, with each slice replaced by the layer that it is cut from."""
+        return list(dict.fromkeys(layer.whole for layer in self.layers))
 
     def admitted(self) -> tuple[tuple[Layer, ...], ...]:
         """The groups, less the parameters that `trainable` leaves out at this moment."""
@@ -134,12 +145,14 @@ class Plan:
 
     Attributes:
         notes: What the user should know about the plan, though it can run.
+        remarks: The same, where it is no cause for a warning.
         buffers: What a skipped step has to put back.
         idle: The monitors whose stages this call of the Trainer does not run.
     """
 
     jobs: list[Job] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
     backend: str = "torch"
     buffers: list[Layer] = field(default_factory=list)
     idle: list[str] = field(default_factory=list)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from monitorkit import compat
 from monitorkit.config.spec import MonitorSpec
 from monitorkit.config.values import search
-from monitorkit.plan.roles import FINDERS, channels_first_ranks, is_leaf, type_names
+from monitorkit.plan.roles import FINDERS, channels_first_ranks, is_fused_experts, is_leaf, type_names
 
 ROOT = "root"
 
@@ -22,6 +22,10 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _WRAPPERS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 TOTAL = "total"
 
+MOST_SLICES = 4096
+_EXPERT = re.compile(
+    r"(?P<experts>(?:.*\.)?(?:local_)?experts)\.(?:(?:expert_)?(?P<index>\d+)\.|.*\.slice(?P<slice>\d+)$)"
+)
 _BLOCK = re.compile(r"(?:[^.]*\.)*?\d+(?=\.|$)")
 
 
@@ -40,6 +44,7 @@ class Layer:
         original: The parameter as it was found, for when pruning or a parametrisation has moved it to another name.
         pinned: The tensor to read in place of whatever the owner holds at the moment.
         whole_shape: The shape of a parameter that sharding has flattened.
+        cut: For a slice, the layer that it is cut from, the axis and the index. Its `tensor` is that layer's.
     """
 
     name: str
@@ -50,6 +55,11 @@ class Layer:
     original: Tensor | None = None
     pinned: Tensor | None = None
     whole_shape: Sequence[int] | None = None
+    cut: "tuple[Layer, int, int] | None" = None
+
+    @property
+    def whole(self) -> "Layer":
+        return self if self.cut is None else self.cut[0]
 
     @property
     def tensor(self) -> Tensor | None:
@@ -57,6 +67,7 @@ class Layer:
         return current([self])[0]
 
     def module_name(self, alias: str) -> str:
+        alias = alias.rpartition(".")[0] if self.cut else alias
         return alias.removesuffix(self.attribute).removesuffix(".")
 
 
@@ -94,6 +105,7 @@ class Inventory:
     def __init__(self, model: nn.Module) -> None:
         self._modules = [(clean_name(name), module) for name, module in model.named_modules(remove_duplicate=False)]
         self.whole = [Layer(ROOT, model, "", {ROOT: model})]
+        self._slices: dict[tuple[Layer, int], list[Layer]] = {}
 
     @cached_property
     def parameter(self) -> list[Layer]:
@@ -120,6 +132,24 @@ class Inventory:
                 layer = Layer(name or ROOT, module, "", channels_first_ranks=_last_ranks(module.modules(), ranks))
                 layers.setdefault(id(module), layer).aliases[name] = module
         return list(layers.values())
+
+    def slices(self, layer: Layer, alias: str, dim: int | str) -> list[tuple[Layer, str]]:
+        """A parameter's slices with their names. `auto` cuts fused experts along their first axis, and nothing else."""
+        shape = layer.whole_shape or getattr(layer.tensor, "shape", ())
+        if not isinstance(dim, int):
+            if len(shape) < 2 or not is_fused_experts(layer.owner):
+                return [(layer, alias)]
+            dim = 0
+        if not -len(shape) <= dim < len(shape):
+            raise ValueError(f"{alias} has the shape {list(shape)}, with no such axis; leave it out with `layers`")
+        if shape[dim] > MOST_SLICES:
+            raise ValueError(
+                f"{alias} would have {shape[dim]:,} slices, and the limit is {MOST_SLICES:,}; use channel_dim"
+            )
+        if (key := (layer, dim % len(shape))) not in self._slices:
+            indices = range(shape[dim])
+            self._slices[key] = [replace(layer, name=f"{layer.name}.slice{i}", cut=(*key, i)) for i in indices]
+        return [(part, f"{alias}.slice{index}") for index, part in enumerate(self._slices[key])]
 
     def of_kind(self, kind: str) -> list[Layer]:
         return getattr(self, kind)
@@ -192,6 +222,10 @@ def group_name(grouping: str | re.Pattern[str], layer: Layer, alias: str) -> str
             return None
     elif grouping == TOTAL:
         return TOTAL
+    elif grouping == "expert":
+        if not (match := _EXPERT.match(f"{alias}{'' if layer.attribute else '.'}")):
+            return None
+        name = f"{match['experts']}.{match['index'] or match['slice']}"
     elif grouping == "tensor":
         name = alias
     elif grouping == "block" and (match := _BLOCK.match(alias)):

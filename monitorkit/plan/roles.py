@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from monitorkit.plan.layers import Layer
 
 _LINEAR = re.compile(r"Linear|Conv(Transpose)?\d[dD]")
+_ROUTER = re.compile(r"(w_)?(gate|gating|router|routing)(_?(net|network|layer))?")
 _CHANNELS_FIRST = re.compile(r"(?:Conv|ConvTranspose|BatchNorm|InstanceNorm)(\d)d|GroupNorm|SyncBatchNorm")
 
 
@@ -44,7 +45,7 @@ def _is_linear(module: nn.Module) -> bool:
     return any(map(_LINEAR.fullmatch, type_names(module)))
 
 
-def _is_fused_experts(module: nn.Module) -> bool:
+def is_fused_experts(module: nn.Module) -> bool:
     """Their matrices are stacked into one parameter, so no linear layer stands for them."""
     is_named = "expert" in type_names(module)[0].lower()
     return is_named and any(not is_lazy(x) and x.dim() == 3 for x in module.parameters(recurse=False))
@@ -82,6 +83,16 @@ def _attention(layers: Sequence[Layer]) -> list[Layer]:
     return innermost or _blocks(layers)
 
 
+def _routers(layers: Sequence[Layer]) -> list[Layer]:
+    """A gated MLP has a `gate` too, but no experts beside it."""
+    routers = set()
+    for layer in layers:
+        children = dict(layer.owner.named_children())
+        if any(re.fullmatch(r"(local_)?experts", name) for name in children):
+            routers |= {id(child) for name, child in children.items() if _ROUTER.fullmatch(name)}
+    return [layer for layer in layers if id(layer.owner) in routers]
+
+
 def _two_inputs(layers: Sequence[Layer]) -> list[Layer]:
     def required(module: nn.Module) -> int:
         if isinstance(module, ScriptModule):
@@ -95,8 +106,9 @@ def _two_inputs(layers: Sequence[Layer]) -> list[Layer]:
 FINDERS: dict[str, Callable[[Sequence[Layer]], list[Layer]]] = {
     "@attention": _attention,
     "@block": _blocks,
-    "@linear": lambda layers: [x for x in layers if _is_linear(x.owner) or _is_fused_experts(x.owner)],
+    "@linear": lambda layers: [x for x in layers if _is_linear(x.owner) or is_fused_experts(x.owner)],
     "@head": lambda layers: _linear(layers)[-1:],
     "@nonlinearity": _nonlinearities,
+    "@router": _routers,
     "@two_inputs": _two_inputs,
 }

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from monitorkit.devices import move, plain_math, traits, upload, widened
+from monitorkit.distributed.parts import Located, Part
 from monitorkit.distributed.topology import Topology, Unreadable
 from monitorkit.kernels.backend import Backend
 from monitorkit.plan.job import Read
@@ -76,13 +77,19 @@ class Reducer(ABC):
                 for layer in group:
                     self.memberships.setdefault(layer, []).append((read, index))
         self.layers = Layers(self.memberships)
+        self.parts: dict[Layer, list[Layer]] = {}  # what is wanted of each of the source's tensors: itself, or slices
+        for layer in self.layers:
+            self.parts.setdefault(layer.whole, []).append(layer)
+        self._wholes = Layers(self.parts) if self.probe.is_sliced else None
         self.window: int | None = None
         self.micro_batch = 0
 
         self._is_tapped = bool(self.probe.source_info.tap)
         self._is_shared = workspace.topology.has_shards or self.probe.across_ranks
         self._failed: set[Layer] = set()
-        self._filtered = Layers(dict.fromkeys(x for read in reads if read.trainable is not None for x in read.layers))
+        self._filtered = Layers(
+            dict.fromkeys(x.whole for read in reads if read.trainable is not None for x in read.layers)
+        )
         self._trainable = self._trainable_now()
         self.reset()
 
@@ -124,10 +131,38 @@ class Reducer(ABC):
     def pull(self, hook: str) -> None:
         if self._is_tapped:
             return
+        if self._wholes is not None:
+            self._pull_slices(self._wholes, hook)
+            return
         for tensors, factor in self.source.read_all(self.layers, self.probe, hook):
             if self._is_shared:
                 tensors = [self._own_part(layer, x) for layer, x in zip(self.layers, tensors, strict=True)]
             self.add_all(Tensors(tensors, factor))
+
+    def _pull_slices(self, wholes: Layers, hook: str) -> None:
+        for tensors, factor in self.source.read_all(wholes, self.probe, hook):
+            for whole, tensor in zip(wholes, tensors, strict=True):
+                try:
+                    if tensor is not None and (own := self.counted(whole, tensor)) is not None and own.numel():
+                        self.add_parts(whole, own, factor, self.workspace.topology.part(whole, tensor))
+                except Exception as error:
+                    for layer in self.parts[whole]:
+                        self.fail(layer, error)
+
+    def add_parts(self, whole: Layer, tensor: Tensor, factor: Tensor | None, shard: Part | None) -> None:
+        """Takes the slices of a tensor, or of this rank's shard of it, one by one."""
+        located: dict[int, tuple[Located, dict[int, int]]] = {}
+        for layer in self.parts[whole]:
+            if layer.cut is None:
+                self.add_transformed(layer, tensor, factor, None)
+                continue
+            _, dim, index = layer.cut
+            if dim not in located:
+                located[dim] = locate(tensor, dim, shard)
+            (own, keep, _), positions = located[dim]
+            if index in positions:
+                mask = None if keep is None else keep.select(dim, positions[index])
+                self.add_transformed(layer, own.select(dim, positions[index]), factor, mask)
 
     def take(self) -> dict[Read, Pending]:
         invalid: dict[Read, set[int]] = {read: set() for read in self.reads}
@@ -185,6 +220,14 @@ class Reducer(ABC):
         self.reset()
         self._failed.update(self.layers)
         self.workspace.on_failure(self.reads, error, None)
+
+
+def locate(tensor: Tensor, dim: int, shard: Part | None) -> tuple[Located, dict[int, int]]:
+    """A tensor with all of the whole's axes, and the position in it of each index along one of them that it has."""
+    if shard is None:
+        return Located(tensor, None, range(tensor.size(dim))), {index: index for index in range(tensor.size(dim))}
+    located = shard.locate(tensor, dim)
+    return located, {index: position for position, index in enumerate(located.channels)}
 
 
 def invalid_counts(groups: int, invalid: frozenset[int], device: torch.device) -> Tensor:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from monitorkit.devices import move
+from monitorkit.devices import upload
 from monitorkit.distributed.parts import Part
 from monitorkit.kernels.rows import Rows
 from monitorkit.plan.job import Read
@@ -22,7 +22,7 @@ class _Slab(NamedTuple):
     """Some elements of each of a tensor's channels. A shard has only the channels at `positions`."""
 
     rows: Rows
-    positions: Tensor | None
+    positions: tuple[int, ...] | None
 
 
 class Channels(Reducer):
@@ -45,7 +45,8 @@ class Channels(Reducer):
             dim = 1 if len(shape) in layer.channels_first_ranks else -1
         width, positions = shape[dim], None
         if part is not None:
-            tensor, unpadded, positions = part.locate(tensor, dim % len(shape))
+            tensor, unpadded, channels = part.locate(tensor, dim % len(shape))
+            positions = tuple(channels)
             keep = unpadded if keep is None else keep
         memberships = self.memberships[layer]
         fields = tuple(sorted({field for read, _ in memberships for field in read.fields}))
@@ -70,7 +71,7 @@ def _finish(
         summary = slab.rows.summary(read.fields, device)
         if slab.positions is None:
             return {field: summary[field] for field in read.fields}
-        whole, positions = empty(read.fields, (width,), device), move(slab.positions, device)
+        whole, positions = empty(read.fields, (width,), device), upload(slab.positions, device, torch.int64)
         return {field: whole[field].index_copy(0, positions, summary[field]) for field in read.fields}
 
     result = {key: combine([summary_of(slab, key[1]) for slab in slabs]) for key, slabs in found.items()}

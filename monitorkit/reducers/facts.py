@@ -90,12 +90,12 @@ class Labels(Reducer):
 
     def add(self, layer: Layer, tensor: Tensor, keep: Tensor | None) -> None:
         facts: dict[str, Label] = {
-            "shape": str(list(tensor.shape if layer.whole_shape is None else layer.whole_shape)),
+            "shape": str(list(tensor.shape if layer.whole_shape is None or layer.cut else layer.whole_shape)),
             "dtype": str(tensor.dtype).removeprefix("torch."),
             "device": str(tensor.device),
-            "trainable": tensor.requires_grad,
+            "trainable": (layer.tensor if layer.cut else tensor).requires_grad,  # type: ignore[union-attr]
             "tied": len(layer.aliases) > 1,
-            "in_optimizer": None if self._held is None else id(tensor) in self._held,
+            "in_optimizer": None if self._held is None else id(layer.tensor if layer.cut else tensor) in self._held,
         }
         if facts not in (seen := self._seen.setdefault(layer, [])):
             seen.append(facts)

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from monitorkit.devices import move, traits, upload
+from monitorkit.distributed.parts import Part
 from monitorkit.kernels.backend import Fields, Summarizer
 from monitorkit.kernels.blocks import FLOATS
 from monitorkit.kernels.rows import EXTREMES, Rows, join
 from monitorkit.plan.job import Read
 from monitorkit.plan.layers import Layer, Layers
-from monitorkit.reducers.base import Pending, Reducer, Workspace, blanked, invalid_counts
+from monitorkit.reducers.base import Pending, Reducer, Workspace, blanked, invalid_counts, locate
 from monitorkit.sources.base import Source, Tensors
 from monitorkit.stats.distribution import BUCKETS
 from monitorkit.stats.summary import Segments, Summary, can_rescale, combine, concat, empty
@@ -23,6 +24,7 @@ from monitorkit.stats.summary import Segments, Summary, can_rescale, combine, co
 _ORDER = itertools.count()
 # A module that is called over and over has its rows joined after this many calls.
 _MOST_PARTS = 1024
+_UNWANTED = -1  # in place of the index of a slice that is in no group
 
 _Groups = tuple[tuple[int, ...], ...]  # each group's layers, by their indices
 
@@ -92,6 +94,20 @@ class Summaries(Reducer):
             self._note(span, rows, part.factor)
         if self._sketches:
             self._counts = self._sketches.add(self._counts, self.layers, part.tensors)
+
+    def add_parts(self, whole: Layer, tensor: Tensor, factor: Tensor | None, shard: Part | None) -> None:
+        """All slices along one axis in one pass, unless something has to see each of them."""
+        parts = self.parts[whole]
+        cuts = [layer.cut for layer in parts if layer.cut]
+        is_plain = self._takes_raw and not self._sketches and (factor is None or self._can_rescale)
+        if not is_plain or len(cuts) < len(parts) or len({dim for _, dim, _ in cuts}) > 1:
+            super().add_parts(whole, tensor, factor, shard)
+            return
+        (own, keep, indices), _ = locate(tensor.detach().to_dense(), cuts[0][1], shard)
+        fields = tuple(sorted(self.fields))
+        rows = self.workspace.backend.summarize_channels(own, cuts[0][1], fields, keep)
+        wanted = {index: self._index[layer] for layer, (_, _, index) in zip(parts, cuts, strict=True)}
+        self._note([wanted.get(index, _UNWANTED) for index in indices], rows, factor)
 
     def offer(self, layer: Layer, tensor: Tensor, factor: Tensor | None = None, mask: Tensor | None = None) -> None:
         """The flight recorder comes here hundreds of times a step, so a range takes a short way."""

@@ -57,6 +57,7 @@ class Listener(Protocol):
     probe: Probe
     fields: set[str]
     memberships: dict[Layer, Any]  # has the layers that it wants
+    parts: dict[Layer, Any]  # has the layers that those are, or are slices of
 
     def offer(self, layer: Layer, tensor: Tensor, factor: Tensor | None = None, mask: Tensor | None = None) -> None: ...
 
@@ -116,6 +117,17 @@ class Source:
     def paused(self) -> AbstractContextManager[None]:
         """Within this, the model runs without its hearing it."""
         return nullcontext()
+
+    def notes(self, job: Job) -> Iterator[str]:
+        """For the plan: what the user should know about how it will read a job's layers."""
+        return iter(())
+
+    def state_dict(self, is_stored: bool) -> dict[str, Any]:
+        """What it needs after a resume, or after the plan has been compiled anew, which stores nothing."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Called whenever training goes on from an earlier step, with whatever it had saved."""
 
     def release(self) -> None:
         """Lets go of what it has held for a batch."""

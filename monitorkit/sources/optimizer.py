@@ -31,7 +31,7 @@ class Updates(Source):
         self._updates: dict[Layer, Tensor] = {}
 
     def listen(self, listener: Listener, stage: str | None, n: int) -> None:
-        self._wanted |= dict.fromkeys(listener.memberships)
+        self._wanted |= dict.fromkeys(listener.parts)
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         if layers := [layer for layer in self._wanted if layer not in self._negated]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 Path = tuple[int | str, ...]
 EVERY: Path = ("*",)
+EVERY_NUMBER: Path = ("*", "*")  # integer tensors too
 _DEEPEST = 16  # a batch object may refer back to itself
 
 
@@ -52,13 +53,13 @@ def pick(value: Any, path: Path | None) -> Tensor | None:
     return value if isinstance(value, Tensor) else pick(value, None)
 
 
-def pick_every(value: Any) -> list[Tensor]:
-    """Every floating or complex tensor."""
+def pick_every(value: Any, integers: bool = False) -> list[Tensor]:
+    """Every floating or complex tensor, or every one at all."""
     if isinstance(value, Tensor):
-        return [value] if value.is_floating_point() or value.is_complex() else []
+        return [value] if integers or value.is_floating_point() or value.is_complex() else []
     found = []
     for entry in value if type(value) is tuple else _entries(value):
-        found += pick_every(entry)
+        found += pick_every(entry, integers)
     return found
 
 

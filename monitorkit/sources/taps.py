@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from monitorkit import compat
-from monitorkit.sources.picking import EVERY, Path, pick, pick_argument, pick_every, replaced
+from monitorkit.sources.picking import EVERY, EVERY_NUMBER, Path, pick, pick_argument, pick_every, replaced
 
 _TAPS: "WeakValueDictionary[int, Tap]" = WeakValueDictionary()
 _IDS = itertools.count()
@@ -54,8 +54,8 @@ class Tap:
         return compat.Inert, ()
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], last: Any) -> Any:
-        if self._path == EVERY:
-            tensors = pick_every((args, last) if self._is_input else last)
+        if self._path in (EVERY, EVERY_NUMBER):
+            tensors = pick_every((args, last) if self._is_input else last, self._path == EVERY_NUMBER)
         else:
             tensor = pick_argument(args, last, self._names, self._path) if self._is_input else pick(last, self._path)
             tensors = [] if tensor is None else [tensor]

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from monitorkit.paths import import_object
-from monitorkit.stats import audit
+from monitorkit.stats import audit, routing
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -71,6 +71,22 @@ class Stat(BaseStat):
     needs: tuple[str, ...]
     compute: Callable[[Summary], Tensor]
     defined: Callable[[Summary], Tensor] = lambda s: s["count"] > 0
+
+
+@dataclass(frozen=True)
+class SpectralStat(Stat):
+    """A stat of each matrix, of which a group reports its worst member's."""
+
+
+@dataclass(frozen=True)
+class RoutingStat(Stat):
+    """A stat of what a router has chosen.
+
+    Attributes:
+        detail: Words for a firing, from the group's other stats.
+    """
+
+    detail: Callable[[Mapping[str, Any]], str | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -240,6 +256,46 @@ _FACTS = [
     Label("in_optimizer", "whether any optimizer holds it"),
     Fact("value", "the logged value, averaged over the step's calls"),
 ]
+_SPECTRAL = [
+    SpectralStat("spectral_norm", "largest singular value", ("max_singular",), lambda s: s["max_singular"]),
+    SpectralStat(
+        "stable_rank",
+        "squared Frobenius norm over the squared spectral norm; the least, for a group",
+        ("max_negated_rank",),
+        lambda s: -s["max_negated_rank"],
+        defined=lambda s: (s["count"] > 0) & (s["max_negated_rank"] != -math.inf),
+    ),
+]
+_LOAD = ("load", "max_experts")
+_ROUTING = [
+    RoutingStat("load", "how many tokens a router sent to each expert, as a histogram", _LOAD, routing.load),
+    RoutingStat("max_violation", "the largest load over the mean load, minus 1", _LOAD, routing.max_violation),
+    RoutingStat("load_entropy", "the entropy of the experts' shares of the load, in nats", _LOAD, routing.load_entropy),
+    RoutingStat("idle_frac", "the share of experts that got no token", _LOAD, routing.idle_frac),
+    RoutingStat(
+        "starved_frac",
+        "the share of experts with under 5% of the mean load, once that is 20 tokens or more",
+        _LOAD,
+        routing.starved_frac,
+        defined=routing.has_enough_tokens,
+        detail=routing.starved_experts,
+    ),
+    RoutingStat(
+        "routing_entropy",
+        "the mean entropy of the softmax of a router's logits, in nats",
+        ("entropies", "scored"),
+        lambda s: s["entropies"] / s["scored"],
+        defined=routing.has_logits,
+    ),
+    RoutingStat(
+        "router_log_z",
+        "the mean logsumexp of a router's logits",
+        ("log_zs", "scored"),
+        lambda s: s["log_zs"] / s["scored"],
+        defined=routing.has_logits,
+    ),
+]
+
 CHECKS = {
     "not_in_optimizer": "the number of trainable parameters that no optimizer holds",
     "no_gradient": "the number of parameters that an optimizer holds and that never got a gradient",
@@ -274,6 +330,7 @@ NAMED: dict[str, BaseStat] = {
     # The attention source hands over one of these values per query.
     "max_logit": Stat("max_logit", "attention's largest scaled q.k", ("max",), lambda s: s["max"]),
     "entropy": Stat("entropy", "the mean entropy of attention's weights, in nats", ("mean",), lambda s: s["mean"]),
+    **{stat.name: stat for stat in (*_SPECTRAL, *_ROUTING)},
     "histogram": DistributionStat("histogram", "the finite values in 64 bins", lambda d: d.histogram()),
     "mean_tensor": Feature("mean_tensor", "element-wise mean of the batches, to a file"),
 }

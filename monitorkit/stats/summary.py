@@ -10,6 +10,8 @@ A summary maps field names to float64 tensors whose first axis has a row per ten
 | `sketch` | int64 counts of the elements in log-spaced buckets | addition |
 | `min`, `max`, `absmax`, `finite_min`, `finite_max` | extremes | comparison |
 | `mean`, `m2`, `m3`, `m4` | the mean, and sums of powers of `x - mean` | addition, about a common pivot |
+| `load` | a router's tokens for each expert | addition |
+| `max_...` | other maxima, such as a spectral norm | comparison |
 | `sum:...`, `max:...` | the terms of a user's `MergeableStat` | addition, comparison |
 
 A merge has two rounds: a maximum (`peaks`), then a sum (`terms`). Anything that can take those two reductions

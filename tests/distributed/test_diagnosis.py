@@ -3,7 +3,7 @@ import pytest
 import monitorkit
 from monitorkit.report.explain import verdicts
 from tests.distributed.cases.common import ALONE
-from tests.distributed.cases.diagnosis import optimizer_work
+from tests.distributed.cases.diagnosis import modern, optimizer_work
 from tests.distributed.launches import cases
 from tests.support.processes import REPO, loopback, run_recipe
 from tests.support.training import series
@@ -52,3 +52,13 @@ def test_the_doctor_finds_ranks_that_share_their_batches_and_not_their_weights(o
 def test_the_doctor_finds_nothing_in_a_sound_run_on_several_ranks(outcome):
     assert [x for x in monitorkit.findings(outcome.folder) if x["kind"] != "data_bound"] == []
     assert outcome.warnings() == []
+
+
+@cases("modern")
+def test_slices_drift_and_loads_are_those_of_one_process_and_spectra_are_or_give_a_reason(outcome, tmp_path):
+    modern(ALONE)
+    expected = {key: pytest.approx(steps, rel=1e-4, abs=1e-7) for key, steps in series(tmp_path).items()}
+    if "fsdp" in outcome.folder.name:
+        del expected["spectra/spectral_norm/total"]
+        assert "spectra is off" in outcome.warnings()[0]
+    assert outcome.series == expected

@@ -3,7 +3,7 @@
 from functools import partial
 
 from tests.distributed.cases.common import FORGIVING_DDP
-from tests.distributed.cases.diagnosis import autopsy, doctor, incident, optimizer_work, sharded_doctor
+from tests.distributed.cases.diagnosis import autopsy, doctor, incident, modern, optimizer_work, sharded_doctor
 from tests.distributed.cases.exchange import collectives, experts, failing_function, lost_gradient, uneven_validation
 from tests.distributed.cases.refusals import REFUSALS, refusal, tensor_parallel_region, unreduced_gradients
 from tests.distributed.cases.rules import clip, loss_rule, resumed, skip, two_epochs
@@ -27,6 +27,7 @@ def _cases():
         yield f"optimizer_work-{name}", SETUPS[name].ranks, partial(optimizer_work, SETUPS[name])
     for name in ("ddp", "fsdp1_full_shard", "fsdp2"):
         yield f"incident-{name}", 2, partial(incident, SETUPS[name])
+        yield f"modern-{name}", 2, partial(modern, SETUPS[name])
     yield "astray", 2, partial(doctor, is_buggy=True)
     yield "sound-ddp", 2, partial(doctor, is_buggy=False)
     for name in ("fsdp1_full_shard", "fsdp2"):

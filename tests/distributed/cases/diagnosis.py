@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from monitorkit import MonitorOrchestrator
 from monitorkit.distributed.topology import local_part
-from tests.distributed.cases.common import train, watching
+from tests.distributed.cases.common import MATRICES, train, watching
 from tests.distributed.model import SETUPS, Spread, global_batches
 
 OPTIMIZER_WORK = {
@@ -71,3 +71,16 @@ def doctor(is_buggy):
 
 def sharded_doctor(setup):
     train(setup, MonitorOrchestrator.from_preset("doctor", on_error="raise"), data=global_batches(31))
+
+
+SLICED = {"stats": ["count", "l2", "mean", "max"], "layers": MATRICES, "group_by": ["total", "tensor"]}
+MODERN = {
+    "rows": SLICED | {"source": "grad", "slice_dim": 0},
+    "columns": SLICED | {"source": "param", "slice_dim": 1, "stats": ["l2", "p100"]},
+    "drift": {"source": "change", "stats": ["l2/initial.l2"], "group_by": ["total", "block"]},
+    "load": {"source": "router", "stats": ["max_violation", "router_log_z"], "layers": "stem$", "top_k": 2},
+}
+
+
+def modern(setup):
+    train(setup, watching(MODERN | {"spectra": {"source": "param", "stats": "spectral_norm"}}))
