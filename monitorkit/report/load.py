@@ -4,7 +4,7 @@ import json
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice, pairwise
@@ -163,9 +163,12 @@ def _without(values: Values, repeated: set[_Identity]) -> Values:
 
 
 def _own_entries(record: Path, advance: Advance | None = None, was_resumed: bool = False) -> Iterator[Entry]:
-    """A period that an exception cut short is reported in full by the launch that resumes it."""
-    layouts: dict[int, Layout] = {}
-    for line in read_lines(record, advance):
+    return parse(read_lines(record, advance), {}, was_resumed)
+
+
+def parse(lines: Iterable[Line], layouts: dict[int, Layout], was_resumed: bool = False) -> Iterator[Entry]:
+    """Adds to `layouts`. A period that an exception cut short is reported in full by the launch that resumes it."""
+    for line in lines:
         match line:
             case {"type": "values", "layout": int(id), "step": int(step), "values": list(columns)} if id in layouts:
                 if _fits(columns, layouts[id]) and not (was_resumed and line.get("cut_short")):

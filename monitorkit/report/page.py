@@ -1,131 +1,234 @@
 """The report: one HTML file that needs nothing else."""
 
-import json
-from collections.abc import Iterable, Iterator, Sequence
-from html import escape
-from importlib.resources import files
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from string import Template
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from monitorkit.report import figures, panels
-from monitorkit.report.panels import Chart, Table
+import numpy as np
+
+from monitorkit.errors import plural
+from monitorkit.report import compare, figures, panels, words
+from monitorkit.report.assessment import Finding
+from monitorkit.report.figures import Figure
+from monitorkit.report.load import Line
+from monitorkit.report.overview import SEVERITY, TOTAL
+from monitorkit.report.panels import Chart, Measured, Table
+from monitorkit.report.ring import ring_figure
 from monitorkit.report.run import Run, read_run
+from monitorkit.report.sweep import find_runs
 
-# A point costs up to about 20 bytes and plotly.js 5 MB, so these keep the page under 20 MB.
-_POINTS = 500_000
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+# A value costs about 6 bytes, a ring up to 0.2 MB and plotly.js 5 MB, so these keep the page under 20 MB.
+_VALUES = 1_400_000
+_RINGS = 15
 _CHARTS_PER_SECTION = 200
 _TABLE_CELLS = 20_000
 _CELL_LENGTH = 120
 _FINDINGS = 30
+_SETTINGS = 200
+
+
+class Card(NamedTuple):
+    """A chart that is on the page, and the index of its figure."""
+
+    id: int
+    chart: Chart
+
+
+class Section(NamedTuple):
+    """Charts of one kind, and the number of those that did not fit."""
+
+    title: str
+    cards: list[Card]
+    left_out: int
+
+
+class Incident(NamedTuple):
+    """An incident on the page.
+
+    Attributes:
+        ring: The index of its figure, if it has one.
+        note: What that leaves out, or why there is none.
+    """
+
+    id: int
+    run: int
+    verdict: Line
+    ring: int | None
+    note: str
+
+
+class Lead(NamedTuple):
+    """A finding, and its evidence on the page."""
+
+    finding: Finding
+    cards: list[Card]
+    incidents: list[Incident]
 
 
 def write_report(dirs: Sequence[Path], output: Path) -> None:
-    library = _plotly_js()
-    runs = [read_run(dir) for dir in dirs]
-    if not any(run.series or run.firings or run.verdicts for run in runs):
-        raise ValueError(f"Nothing has been recorded yet in {', '.join(run.name for run in runs)}.")
-    page = _render(runs, library)
+    template, library = _libraries()
+    runs = [read_run(member.dir, member.name) for member in find_runs(dirs)]
+    if not any(run.span or run.assessment.checked for run in runs):
+        raise ValueError(f"Nothing has been recorded yet in {', '.join(map(str, dirs))}.")
+    if output.exists() and any(output.samefile(run.record) for run in runs):
+        raise ValueError(f"{output} is the record itself. Choose another file.")
+    page = template.render(_context(runs), library=library, title=", ".join(map(str, dirs)))
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_text(page, encoding="utf-8", errors="replace")
 
 
-def _plotly_js() -> str:
+def _libraries() -> tuple["Template", str]:
+    """The page's template, and the text of plotly.js."""
     try:
+        from jinja2 import Environment, PackageLoader, StrictUndefined
         from plotly.offline import get_plotlyjs
     except ImportError as error:
-        raise ValueError("A report needs plotly: pip install 'monitorkit[report]'") from error
-    return get_plotlyjs()
+        raise ValueError("A report needs jinja2 and plotly: pip install 'monitorkit[report]'") from error
+    loader = PackageLoader("monitorkit.report", "assets")
+    jinja = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    jinja.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    jinja.filters.update(cell=_cell, commas="{:,}".format, plural=plural)
+    jinja.filters["last_parts"] = lambda path, count: Path(*Path(path).parts[-count:])
+    jinja.globals["asset"] = lambda name: loader.get_source(jinja, name)[0]
+    return jinja.get_template("page.html"), get_plotlyjs()
 
 
-def _render(runs: Sequence[Run], library: str) -> str:
-    sections = {"Findings": "".join(_findings(runs, index) for index in range(len(runs)))}
-    shown: list[Chart] = []
-    for title, charts in panels.charts(runs).items():
-        if kept := charts[:_CHARTS_PER_SECTION]:
-            shown += kept
-            sections[title] = _grid(kept, runs) + _omitted(len(charts) - len(kept), "charts")
-    if tables := panels.tables(runs):
-        sections["Tables"] = "".join(_table(table, runs, _TABLE_CELLS // len(tables)) for table in tables)
+def _context(runs: Sequence[Run]) -> dict[str, Any]:
+    found = panels.measured(runs)
+    sections = _sections(panels.charts(runs, found))
+    cards = [card for section in sections for card in section.cards]
+    drawn = _draw([card.chart for card in cards])
+    incidents = _incidents(runs, drawn)
 
+    curves = next(section for section in sections if section.title == "Curves")
+    if loss := next((card for card in curves.cards if panels.is_loss(card.chart)), None):
+        curves.cards.remove(loss)
+    tables = panels.tables(runs)
+    spans = [step for run in runs for step in run.span or ()] or [0]
     data = {
-        "events": [figures.events(run) for run in runs],
-        "charts": [c.draw(_POINTS // len(shown)) | {"events": c.runs if c.over_steps else []} for c in shown],
+        "runs": [{"name": run.name, "marks": figures.marks(run)} for run in runs],
+        "span": [min(spans), max(spans)],
+        "names": _share_names(drawn),
+        "figures": drawn,
     }
-    assets = files(__package__) / "assets"
-    return Template((assets / "page.html").read_text("utf-8")).substitute(
-        title=escape(", ".join(run.name for run in runs)),
-        links="".join(f'<a href="#section-{index}">{title}</a>' for index, title in enumerate(sections)),
-        sections="\n".join(
-            f'<section id="section-{index}"><h2>{title}</h2>{body}</section>'
-            for index, (title, body) in enumerate(sections.items())
-        ),
-        # No name can end the script element once `<` is escaped.
-        data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
-        library=library,
-        style=(assets / "page.css").read_text("utf-8"),
-        script=(assets / "page.js").read_text("utf-8"),
-    )
+    return {
+        "runs": runs,
+        "worst": max((run.assessment.verdict for run in runs), key=SEVERITY.__getitem__),
+        "loss": loss,
+        "last_losses": [_last_loss(run, index, loss) for index, run in enumerate(runs)],
+        "leads": [_leads(run, index, cards, incidents) for index, run in enumerate(runs)],
+        "incidents": incidents,
+        "sections": [section for section in sections if section.cards or section.left_out],
+        "tables": [_table(table, _TABLE_CELLS // len(tables)) for table in tables],
+        "differences": _differences(runs, found) if len(runs) > 1 else None,
+        "most_marks": figures.MARKS,
+        "data": data,
+    }
 
 
-def _findings(runs: Sequence[Run], index: int) -> str:
-    run = runs[index]
-    found = run.assessment.findings
-    items = "".join(
-        f'<li><span class="kind {kind}">{kind}</span><span class="step">step {escape(f"{step:,}")}</span>'
-        f"<p>{escape(text)}</p></li>"
-        for kind, _, step, _, _, text, *_ in found[:_FINDINGS]
-    )
-    body = f"<ul>{items}</ul>" if found else f"<p>{escape(run.assessment.headline)}</p>"
-    heading = f'<h3>{_run_name(runs, index)} <span class="note">{escape(" · ".join(_facts(run)))}</span></h3>'
-    return f'<div class="card findings">{heading}{body}{_omitted(len(found) - _FINDINGS, "findings")}</div>'
+def _sections(charts: dict[str, list[Chart]]) -> list[Section]:
+    """Takes each chart that fits when it is thinned as far as can be."""
+    sections, count, room = [], 0, _VALUES
+    for title, candidates in charts.items():
+        cards: list[Card] = []
+        for chart in candidates:
+            if len(cards) < _CHARTS_PER_SECTION and chart.least_size <= room:
+                cards.append(Card(count, chart))
+                count, room = count + 1, room - chart.least_size
+        sections.append(Section(title, cards, len(candidates) - len(cards)))
+    return sections
 
 
-def _facts(run: Run) -> Iterator[str]:
-    yield f"launch {run.launch}"
-    if everything := run.series.values():
-        yield f"steps {min(s.steps[0] for s in everything):,} to {max(s.steps[-1] for s in everything):,}"
-    else:
-        yield "no values recorded"
-    if run.resumes:
-        yield f"resumed at {', '.join(map(str, run.resumes))}"
+def _draw(charts: Sequence[Chart]) -> list[Figure]:
+    """What is left of the budget when each chart has its least is shared evenly, and small ones pass theirs on."""
+    budgets, room = {}, _VALUES - sum(chart.least_size for chart in charts)
+    for index, chart in enumerate(sorted(charts, key=lambda chart: chart.size - chart.least_size)):
+        share = min(chart.size - chart.least_size, room // (len(charts) - index))
+        budgets[chart], room = chart.least_size + share, room - share
+    drawn = []
+    for chart in charts:
+        keys = [f"{label}/{stat}" for label, stat in chart.keys]
+        facts = {"title": chart.title, "reading": chart.reading, "keys": keys, "layer": chart.layer, "runs": chart.runs}
+        drawn.append(chart.draw(budgets[chart]) | facts)
+    return drawn
 
 
-def _grid(charts: Iterable[Chart], runs: Sequence[Run]) -> str:
-    cards = "".join(
-        f'<figure class="card"><figcaption>{escape(chart.title)}{_whose(runs, chart.runs)}</figcaption>'
-        '<div class="chart"></div></figure>'
-        for chart in charts
-    )
-    return f'<div class="grid" style="--columns: {3 if len(runs) % 2 else 2}">{cards}</div>'
+def _share_names(drawn: list[Figure]) -> list[tuple[str, ...]]:
+    """Replaces each list of rows' names by its index among the distinct ones, since many charts have the same."""
+    lists: dict[tuple[str, ...], int] = {}
+    for figure in drawn:
+        for part in (figure, figure.get("grid", {}), *figure.get("grids", ()), *figure.get("views", ())):
+            if "names" in part:
+                part["names"] = lists.setdefault(tuple(part["names"]), len(lists))
+    return list(lists)
 
 
-def _table(table: Table, runs: Sequence[Run], cells: int) -> str:
+def _incidents(runs: Sequence[Run], drawn: list[Figure]) -> list[Incident]:
+    """Adds their rings to `drawn`. Of too many, the first incident of each finding is drawn before any second."""
+    places = {folder: at for run in runs for x in run.assessment.findings for at, folder in enumerate(x.incidents)}
+    verdicts = [(index, verdict) for index, run in enumerate(runs) for verdict in run.verdicts]
+    chosen = sorted((verdict["folder"] for _, verdict in verdicts), key=lambda x: places.get(x, 0))[:_RINGS]
+    incidents: list[Incident] = []
+    for index, verdict in verdicts:
+        ring = None
+        if verdict["folder"] not in chosen:
+            note = f"Its ring is not drawn, since a page has room for {_RINGS}."
+        elif figure := ring_figure(verdict):
+            ring, note = len(drawn), " ".join(_ring_notes(figure))
+            drawn.append(figure | {"runs": [index], "title": f"The ring of the incident at step {verdict['step']}"})
+        else:
+            note = "It has no ring of layers. The preset flight_recorder keeps one."
+        incidents.append(Incident(len(incidents), index, verdict, ring, note))
+    return incidents
+
+
+def _ring_notes(figure: Figure) -> Iterator[str]:
+    if figure["rank"] is not None:
+        yield f"This is the ring of rank {figure['rank']}."
+    if figure["left_out"]:
+        yield f"Not drawn: the frames of {', '.join(figure['left_out'])}."
+
+
+def _leads(run: Run, index: int, cards: list[Card], incidents: list[Incident]) -> list[Lead]:
+    leads = []
+    for finding in run.assessment.findings[:_FINDINGS]:
+        own = [x for x in cards if index in x.chart.runs and any(key[0] in finding.monitors for key in x.chart.keys)]
+        own.sort(key=lambda card: card.chart.layer not in (None, finding.layer))
+        written = [x for x in incidents if x.run == index and x.verdict["folder"] in finding.incidents]
+        leads.append(Lead(finding, own, written))
+    return leads
+
+
+def _last_loss(run: Run, index: int, loss: Card | None) -> str:
+    readings: list[tuple[int, float]] = []
+    for key in loss.chart.keys if loss and index in loss.chart.runs else ():
+        if key in run.series and TOTAL in run.series[key].groups:
+            steps, values = run.series[key].of(TOTAL)
+            readings += zip(steps[-1:], values[-1:], strict=True)
+    return words.number(max(readings)[1]) if readings else ""
+
+
+def _differences(runs: Sequence[Run], found: Measured) -> dict[str, Any]:
+    baseline = compare.baseline_of(runs)
+    settings = list(compare.config_differences(runs).items())
+    return {
+        "baseline": baseline,
+        "comparisons": [compare.compare(runs, found, baseline, i) for i in range(len(runs)) if i != baseline],
+        "tolerances": [f"{100 * share:g}%" for share in (compare.SLIGHTLY, compare.WIDELY)],
+        "settings": settings[:_SETTINGS],
+        "left_out": len(settings[_SETTINGS:]),
+    }
+
+
+def _table(table: Table, cells: int) -> dict[str, Any]:
     groups = list(dict.fromkeys(group for column in table.columns.values() for group in column))
     kept = groups[: cells // (len(table.columns) + 1)]
-    rows = [_row("th", ["group", *table.columns])]
-    rows += [_row("td", [group, *(column.get(group, "") for column in table.columns.values())]) for group in kept]
-    return (
-        f'<details class="card"><summary>{escape(table.title)}{_whose(runs, [table.run])}</summary>'
-        f"<table>{''.join(rows)}</table>{_omitted(len(groups) - len(kept), 'rows')}</details>"
-    )
+    return table._asdict() | {"groups": kept, "left_out": len(groups) - len(kept)}
 
 
-def show(value: object) -> str:
-    return f"{value:.6g}" if isinstance(value, float) else str(value)
-
-
-def _row(tag: str, cells: Iterable[object]) -> str:
-    return f"<tr>{''.join(f'<{tag}>{escape(show(cell)[:_CELL_LENGTH])}</{tag}>' for cell in cells)}</tr>"
-
-
-def _whose(runs: Sequence[Run], indices: Sequence[int]) -> str:
-    """A chart of several runs has a legend instead."""
-    return f' <span class="note">{_run_name(runs, indices[0])}</span>' if len(runs) > len(indices) == 1 else ""
-
-
-def _run_name(runs: Sequence[Run], index: int) -> str:
-    return f'<span style="color: {figures.color(index)}">●</span> {escape(runs[index].name)}'
-
-
-def _omitted(count: int, things: str) -> str:
-    return f'<p class="note">{count:,} more {things} are not shown.</p>' if count > 0 else ""
+def _cell(value: object) -> str:
+    text = f"{value:.6g}" if isinstance(value, float | np.floating) else str(value)
+    return text if len(text) <= _CELL_LENGTH else f"{text[:_CELL_LENGTH]}…"

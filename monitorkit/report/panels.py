@@ -3,122 +3,236 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from monitorkit.report import figures
-from monitorkit.report.figures import Curve, Figure, color
-from monitorkit.report.run import Key, Run, Series
-
-T = TypeVar("T")
+from monitorkit.report.figures import CURVE_POINTS, FEWEST_COLUMNS, GRID_COLUMNS, Figure, Pool
+from monitorkit.report.overview import KEY_NUMBERS, TOTAL, key_numbers
+from monitorkit.report.quantities import Quantity, quantities, reading_of, title_of
+from monitorkit.report.run import Key, Run
+from monitorkit.report.series import Loads, Series
 
 _HEATMAP_FROM = 3  # layers; fewer are drawn as curves
-_SAMPLED_GROUPS = 8  # of a monitor's bands or histograms
 _PERCENTILE = re.compile(r"(.*\.|)p(\d+(?:\.\d+)?)")
 
+Measured = dict[str, dict[int, Quantity]]  # by definition, then by run
 
-class Chart(NamedTuple):
-    """
+
+@dataclass(eq=False)
+class Chart:
+    """A figure before its data is thinned.
+
     Attributes:
+        reading: A line on how to read it.
+        keys: Those of the record under which its values are.
         runs: The indices of the runs that it shows.
-        draw: Takes the number of points that the chart may spend.
+        rows, columns: The shape of its data, if all of it is shown.
+        draw: Takes the number of values that the chart may spend.
+        layer: The only one that it is about.
     """
 
     title: str
+    reading: str
+    keys: list[Key]
     runs: list[int]
+    rows: int
+    columns: int
     draw: Callable[[int], Figure]
-    over_steps: bool = True
+    layer: str | None = None
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def least_size(self) -> int:
+        return self.rows * min(self.columns, FEWEST_COLUMNS)
 
 
 class Table(NamedTuple):
+    """One monitor's latest values, by stat and then by group."""
+
     title: str
     run: int
-    columns: dict[str, dict[str, Any]]  # by stat, then by group
+    columns: dict[str, dict[str, Any]]
 
 
-def charts(runs: Sequence[Run]) -> dict[str, list[Chart]]:
+def measured(runs: Sequence[Run]) -> Measured:
+    """All that has numbers at more than one step, the key numbers first."""
+    found: Measured = defaultdict(dict)
+    places: dict[str, int] = {}
+    order = list(KEY_NUMBERS.values())
+    for index, run in enumerate(runs):
+        names = key_numbers(run.monitors)
+        inner = {(label, stat) for label, stats in _percentiles(run) for stat in _inner(stats)}
+        keys = [key for key, series in run.series.items() if series.is_curve and key not in inner]
+        for definition, quantity in quantities(run, keys).items():
+            found[definition][index] = quantity
+            for key in names.keys() & quantity.keys:
+                places[definition] = order.index(names[key])
+    return {definition: found[definition] for definition in sorted(found, key=lambda x: places.get(x, len(order)))}
+
+
+def charts(runs: Sequence[Run], found: Measured) -> dict[str, list[Chart]]:
     """By section. The charts of one stat in several runs are neighbours."""
-    sections = {"Curves": _curves, "Layers by step": _heatmaps, "Percentiles": _bands, "Histograms": _histograms}
-    return {title: list(section(runs)) for title, section in sections.items()}
+    return {
+        "Curves": [chart for by_run in found.values() for chart in _curves(runs, by_run)],
+        "Layers": [chart for by_run in found.values() for chart in _heatmaps(runs, by_run)],
+        "Experts": [_experts(index, *item) for index, run in enumerate(runs) for item in run.loads.items()],
+        "Distributions": sorted([*_bands(runs), *_histograms(runs)], key=lambda chart: chart.keys),
+    }
+
+
+def is_loss(chart: Chart) -> bool:
+    """A loop that returns no loss may still log one, which a monitor of the source `metric` then reads."""
+    is_logged = chart.keys[0][1] == "value" and "loss" in chart.title.lower()
+    return chart.layer is None and (chart.keys[0][1] == "loss" or is_logged)
 
 
 def tables(runs: Sequence[Run]) -> list[Table]:
     """The latest values of what has no chart: text, and numbers from a single step."""
     found: dict[tuple[str, int], dict[str, dict[str, Any]]] = defaultdict(dict)
-    for (monitor, stat), index, series in _side_by_side(runs):
-        charted = (dict, int, float) if series.is_curve else dict
-        if cells := {group: value for group, value in series.latest.items() if not isinstance(value, charted)}:
-            found[monitor, index][stat] = cells
-    return [Table(monitor, index, columns) for (monitor, index), columns in found.items()]
+    for index, run in enumerate(runs):
+        for (label, stat), series in run.series.items():
+            charted = (dict, int, float) if series.is_curve else dict
+            if cells := {group: value for group, value in series.latest.items() if not isinstance(value, charted)}:
+                found[label, index][stat] = cells
+    return [Table(label, index, columns) for (label, index), columns in found.items()]
 
 
-def _side_by_side(runs: Sequence[Run]) -> Iterator[tuple[Key, int, Series]]:
-    for key in dict.fromkeys(key for run in runs for key in run.series):
-        yield from ((key, index, run.series[key]) for index, run in enumerate(runs) if key in run.series)
+def _filled(series: Series) -> list[int]:
+    return np.flatnonzero(series.present.any(axis=0)).tolist()
 
 
 def _layers(series: Series) -> list[int]:
     """The columns that make up its heatmap, if it has one."""
-    layers = [int(column) for column in np.flatnonzero(series.present.any(axis=0)) if series.groups[column] != "total"]
-    return layers if series.is_curve and len(layers) >= _HEATMAP_FROM else []
+    layers = [column for column in _filled(series) if series.groups[column] != TOTAL]
+    return layers if len(layers) >= _HEATMAP_FROM else []
 
 
-def _curves(runs: Sequence[Run]) -> Iterator[Chart]:
-    found: dict[str, dict[int, Curve]] = defaultdict(dict)
-    for (monitor, stat), index, series in _side_by_side(runs):
-        # The marks above every chart say more than a rule's running count.
-        if series.is_curve and stat != "fired" and stat not in _inner_percentiles(runs[index], monitor):
-            for column in np.setdiff1d(np.flatnonzero(series.present.any(axis=0)), _layers(series)):
-                group = series.groups[column]
-                title = f"{monitor}/{stat}" if group == "total" else f"{monitor}/{stat}/{group}"
-                found[title][index] = Curve(runs[index].name, color(index), *series.of(group))
-    for title, lines in found.items():
-        yield Chart(title, list(lines), partial(figures.curves, list(lines.values())))
+def _curves(runs: Sequence[Run], by_run: dict[int, Quantity]) -> Iterator[Chart]:
+    lines: dict[str, dict[int, Quantity]] = defaultdict(dict)
+    for index, quantity in by_run.items():
+        for column in sorted({*_filled(quantity.series)} - {*_layers(quantity.series)}):
+            lines[quantity.series.groups[column]][index] = quantity
+    for group, own in lines.items():
+        run, keys = runs[min(own)], list(dict.fromkeys(key for x in own.values() for key in x.keys))
+        label, stat = keys[0]
+        yield Chart(
+            title_of(run, label, stat),
+            reading_of(stat, run.fields(label)),
+            keys,
+            list(own),
+            rows=2 * len(own),  # a point has a step of its own
+            columns=min(max(len(x.series.steps) for x in own.values()), CURVE_POINTS),
+            draw=partial(_draw_curves, runs, own, group),
+            layer=None if group == TOTAL else group,
+        )
 
 
-def _heatmaps(runs: Sequence[Run]) -> Iterator[Chart]:
-    for (monitor, stat), index, series in _side_by_side(runs):
-        if stat not in _inner_percentiles(runs[index], monitor) and (layers := _layers(series)):
-            yield Chart(f"{monitor}/{stat}", [index], partial(figures.heatmap, series, layers))
+def _draw_curves(runs: Sequence[Run], own: dict[int, Quantity], group: str, budget: int) -> Figure:
+    lines, limits = [], set()
+    for index, quantity in own.items():
+        lines.append(figures.curve(runs[index], quantity.series, group, budget // (2 * len(own))) | {"run": index})
+        for label, stat in quantity.keys:
+            when = runs[index].fields(label).get("when") or {}
+            if when.get("stat") == stat and when.get("group") in (None, group):
+                limits |= {when.get("above"), when.get("below")}
+    finite = [limit for limit in limits if isinstance(limit, int | float) and np.isfinite(limit)]
+    return {"kind": "curves", "lines": lines, "limits": sorted(finite)}
+
+
+def _heatmaps(runs: Sequence[Run], by_run: dict[int, Quantity]) -> Iterator[Chart]:
+    for index, quantity in by_run.items():
+        if layers := _layers(quantity.series):
+            run, (label, stat) = runs[index], quantity.keys[0]
+            yield Chart(
+                title_of(run, label, stat),
+                reading_of(stat, run.fields(label)),
+                quantity.keys,
+                [index],
+                rows=len(layers) + 1,
+                columns=min(len(quantity.series.steps), GRID_COLUMNS),
+                draw=partial(_draw_heatmap, run, quantity.series, layers),
+            )
+
+
+def _draw_heatmap(run: Run, series: Series, layers: list[int], budget: int) -> Figure:
+    return {"kind": "layers", "grid": figures.grid(run, series, layers, budget, figures.extremes)}
+
+
+def _experts(index: int, key: Key, loads: Loads) -> Chart:
+    label, router = key
+    return Chart(
+        "Load of each expert",
+        "Tokens over an even share: 1 is even, blue is starved and orange is overloaded.",
+        [(label, "load")],
+        [index],
+        rows=len(loads.counts[0]) + 1,
+        columns=len(loads.steps),
+        draw=lambda budget: {"kind": "experts", "grid": figures.load_grid(loads, budget)},
+        layer=router,
+    )
 
 
 def _bands(runs: Sequence[Run]) -> Iterator[Chart]:
-    found: dict[str, list[Chart]] = defaultdict(list)
     for index, run in enumerate(runs):
-        for monitor in dict.fromkeys(monitor for monitor, _ in run.series):
-            for stats in _percentiles(run, monitor):
-                family = {stat: run.series[monitor, stat] for stat in stats}
-                shared = [group for group in family[stats[0]].latest if all(group in s.latest for s in family.values())]
-                for group in _sample(shared):
-                    lines = [Curve(stat, color(index), *series.of(group)) for stat, series in family.items()]
-                    title = f"{monitor}/{stats[0]} to {stats[-1]}/{group}"
-                    found[title].append(Chart(title, [index], partial(figures.bands, lines)))
-    return (chart for neighbours in found.values() for chart in neighbours)
+        for label, stats in _percentiles(run):
+            family = {stat: run.series[label, stat] for stat in stats}
+            tensor = stats[0][: stats[0].rindex("p")]
+            yield Chart(
+                title_of(run, label, f"{tensor}percentiles"),
+                f"Shaded from {stats[0]} to {stats[-1]}, darker towards the middle. Widening edges are outliers.",
+                [(label, stat) for stat in stats],
+                [index],
+                rows=sum(len(_filled(series)) + 1 for series in family.values()),
+                columns=min(len(family[stats[0]].steps), GRID_COLUMNS),
+                draw=partial(_draw_bands, run, family),
+            )
+
+
+def _draw_bands(run: Run, family: dict[str, Series], budget: int) -> Figure:
+    # Each edge is pooled outwards, so that the bands never cross.
+    pairs, middle = divmod(len(family), 2)
+    pools: list[Pool] = [*[np.fmin.reduceat] * pairs, *[figures.extremes] * middle, *[np.fmax.reduceat] * pairs]
+    grids = []
+    for (stat, series), pool in zip(family.items(), pools, strict=True):
+        grids.append(figures.grid(run, series, _filled(series), budget // len(family), pool) | {"stat": stat})
+    return {"kind": "bands", "grids": grids}
 
 
 def _histograms(runs: Sequence[Run]) -> Iterator[Chart]:
-    for (monitor, stat), index, series in _side_by_side(runs):
-        if latest := [(group, value) for group, value in series.latest.items() if isinstance(value, dict)]:
-            title = f"{monitor}/{stat} at step {series.steps[-1]:,}"
-            yield Chart(title, [index], partial(figures.histograms, dict(_sample(latest))), over_steps=False)
+    for index, run in enumerate(runs):
+        for (label, stat), series in run.series.items():
+            if latest := {group: x for group, x in series.latest.items() if isinstance(x, dict) and x.get("counts")}:
+                yield Chart(
+                    title_of(run, label, stat),
+                    f"The latest, at step {series.steps[-1]:,}. Counts are on a log scale, so that outliers show.",
+                    [(label, stat)],
+                    [index],
+                    rows=len(latest),
+                    columns=max(len(histogram["counts"]) for histogram in latest.values()),
+                    draw=partial(_draw_histograms, latest),
+                )
 
 
-def _percentiles(run: Run, monitor: str) -> list[list[str]]:
-    """For each tensor of which the monitor has several percentiles, their names from low to high."""
-    found: dict[str, dict[float, str]] = defaultdict(dict)
-    for (name, stat), series in run.series.items():
-        if name == monitor and (match := _PERCENTILE.fullmatch(stat)) and series.is_curve:
-            found[match[1]][float(match[2])] = stat
-    return [[stats[q] for q in sorted(stats)] for stats in found.values() if len(stats) > 1]
+def _draw_histograms(latest: dict[str, dict[str, Any]], budget: int) -> Figure:
+    return {"kind": "histogram"} | figures.histograms(latest, budget)
 
 
-def _inner_percentiles(run: Run, monitor: str) -> set[str]:
-    """Those that only the bands show: all but the lowest, the middle and the highest."""
-    return {stat for stats in _percentiles(run, monitor) for stat in stats[1:-1] if stat != stats[len(stats) // 2]}
+def _percentiles(run: Run) -> list[tuple[str, list[str]]]:
+    """For each tensor of which a monitor has several percentiles, its label and their names from low to high."""
+    found: dict[tuple[str, str], dict[float, str]] = defaultdict(dict)
+    for (label, stat), series in run.series.items():
+        if (match := _PERCENTILE.fullmatch(stat)) and series.is_curve:
+            found[label, match[1]][float(match[2])] = stat
+    return [(label, [stats[q] for q in sorted(stats)]) for (label, _), stats in found.items() if len(stats) > 1]
 
 
-def _sample(groups: list[T]) -> list[T]:
-    """Evenly spread over the model's depth, with both ends."""
-    return [groups[round(at)] for at in np.linspace(0, len(groups) - 1, min(len(groups), _SAMPLED_GROUPS))]
+def _inner(stats: list[str]) -> list[str]:
+    """The percentiles that only the bands show: all but the lowest, the middle and the highest."""
+    return [stat for stat in stats[1:-1] if stat != stats[len(stats) // 2]]

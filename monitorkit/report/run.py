@@ -1,12 +1,9 @@
 """All that a report shows of one run, streamed from its record into arrays."""
 
-import math
-from array import array
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,157 +11,117 @@ from monitorkit.report.assessment import Assessment
 from monitorkit.report.explain import verdicts_along
 from monitorkit.report.findings import Ledger
 from monitorkit.report.load import Firing, Layout, Line, Values, find_record, lineage, tracked_entries
+from monitorkit.report.overview import LOAD, is_load, is_shown
+from monitorkit.report.series import Block, Loads, Series, join
+from monitorkit.report.words import monitor_name
 
-Key = tuple[str, str]  # monitor, stat
-
-
-@dataclass(frozen=True)
-class Series:
-    """
-    Attributes:
-        groups: In model order.
-        steps: Ascending, one for each row of `values`.
-        values: A column per group, with NaN also where there is no number.
-        present: Where there is a number, finite or not.
-        latest: Each group's last value as it was recorded, which may be text, a boolean or a histogram.
-    """
-
-    groups: list[str]
-    steps: np.ndarray
-    values: np.ndarray
-    present: np.ndarray
-    latest: dict[str, Any]
-
-    @property
-    def nonfinite(self) -> np.ndarray:
-        return self.present & ~np.isfinite(self.values)
-
-    @property
-    def is_curve(self) -> bool:
-        """Whether it holds numbers from more than one step."""
-        return bool(self.present.any() and self.steps[0] < self.steps[-1])
-
-    def of(self, group: str) -> tuple[np.ndarray, np.ndarray]:
-        """The steps at which a group has a number, and those numbers."""
-        column = self.groups.index(group)
-        rows = self.present[:, column]
-        return self.steps[rows], self.values[rows, column]
-
-
-class Block:
-    """The growing part of a series that shares one layout, at 8 bytes a value."""
-
-    def __init__(self, groups: list[str]) -> None:
-        self.groups = groups
-        self.steps = array("q")
-        self.values = array("d")
-        self.gaps = array("q")  # the positions in `values` that hold no number
-        self.latest: list[Any] = [None] * len(groups)
-
-    def add(self, step: int, column: list[Any]) -> None:
-        self.steps.append(step)
-        try:
-            self.values.fromlist(column)  # appends all or nothing
-            self.latest = column
-        except TypeError:
-            self._add_mixed(column)
-
-    def _add_mixed(self, column: list[Any]) -> None:
-        for index, value in enumerate(column):
-            if value is not None:
-                self.latest[index] = value
-            if isinstance(value, int | float):
-                self.values.append(value)
-            else:
-                self.gaps.append(len(self.values))
-                self.values.append(math.nan)
-
-
-def join(blocks: Sequence[Block]) -> Series:
-    """A monitor has several layouts if its run was resumed or its model changed."""
-    groups = _merged_order([block.groups for block in blocks])
-    position = {group: index for index, group in enumerate(groups)}
-    steps = np.concatenate([block.steps for block in blocks])
-    order = np.argsort(steps, kind="stable")
-    rows = np.split(np.argsort(order), np.cumsum([len(block.steps) for block in blocks[:-1]], dtype=int))
-
-    values = np.full((len(steps), len(groups)), np.nan)
-    present = np.zeros(values.shape, dtype=bool)
-    for block, own_rows in zip(blocks, rows, strict=True):
-        shape = len(block.steps), len(block.groups)
-        cells = np.ix_(own_rows, np.array([position[group] for group in block.groups]))
-        numbers = np.ones(len(block.values), dtype=bool)
-        numbers[np.asarray(block.gaps)] = False
-        values[cells], present[cells] = np.asarray(block.values).reshape(shape), numbers.reshape(shape)
-
-    latest = {
-        group: value
-        for block in sorted(blocks, key=lambda block: block.steps[-1])
-        for group, value in zip(block.groups, block.latest, strict=True)
-        if value is not None
-    }
-    return Series(groups, steps[order], values, present, {group: latest[group] for group in groups if group in latest})
-
-
-def _merged_order(orders: list[list[str]]) -> list[str]:
-    """The longest order, with each group that it lacks placed after the one that precedes it elsewhere."""
-    merged, *others = sorted(map(list, orders), key=len, reverse=True)
-    known = set(merged)
-    for order in others:
-        for index, group in enumerate(order):
-            if group not in known:
-                merged.insert(merged.index(order[index - 1]) + 1 if index else 0, group)
-                known.add(group)
-    return merged
+Key = tuple[str, str]  # a monitor's label, and a stat
 
 
 @dataclass
-class Firings:
-    """Those of one rule."""
+class Event:
+    """The firings of one step.
 
-    first: Line
-    steps: "array[int]" = field(default_factory=lambda: array("q"))
-    skipped: int = 0
+    Attributes:
+        is_routine: They are all mere notes, as a clip is.
+    """
+
+    monitors: list[str] = field(default_factory=list)
+    is_skipped: bool = False
+    is_routine: bool = True
 
 
 @dataclass(frozen=True)
 class Run:
+    """One launch, with the steps that led up to it.
+
+    Attributes:
+        monitors: The resolved fields of each, by name.
+        loads: By the monitor's label and the router.
+        events: By step.
+    """
+
     name: str
-    launch: str
+    record: Path
+    monitors: dict[str, Line]
     series: dict[Key, Series]
-    firings: dict[str, Firings]
+    loads: dict[Key, Loads]
+    events: dict[int, Event]
     resumes: list[int]
-    verdicts: list[dict[str, Any]]
+    verdicts: list[Line]
     assessment: Assessment
 
+    def fields(self, label: str) -> Line:
+        return self.monitors.get(monitor_name(label, self.monitors), {})
 
-def read_run(dir: Path) -> Run:
+    @cached_property
+    def span(self) -> tuple[int, int] | None:
+        """The first and the last step of which anything is known."""
+        steps = [int(step) for series in self.series.values() for step in series.steps[[0, -1]]]
+        steps += [step for loads in self.loads.values() for step in (loads.steps[0], loads.last_step)]
+        steps += [*self.events, *(verdict["step"] for verdict in self.verdicts)]
+        return (min(steps), max(steps)) if steps else None
+
+    def eventful_steps(self, most: int) -> np.ndarray:
+        """The steps that a chart must not thin away. Of too many, findings begin first and routine ones come last."""
+        ranks = (
+            {finding.step for finding in self.assessment.findings} | {verdict["step"] for verdict in self.verdicts},
+            {step for step, event in self.events.items() if not event.is_routine},
+            set(self.events),
+        )
+        kept: set[int] = set()
+        for rank in ranks:
+            steps = sorted(rank - kept)
+            count = min(len(steps), most - len(kept))
+            kept.update(steps[index * len(steps) // count] for index in range(count))
+        return np.array(sorted(kept), dtype=int)
+
+
+def read_run(dir: Path, name: str) -> Run:
     record = find_record(dir.absolute())
     chain = lineage(record)
-    blocks: dict[Layout, list[Block]] = {}
-    firings: dict[str, Firings] = {}
+    blocks: dict[Layout, dict[str, Block]] = {}
+    routers: dict[Layout, int] = {}  # the column that holds the experts' load
+    loads: dict[Key, Loads] = defaultdict(Loads)
+    events: dict[int, Event] = defaultdict(Event)
     ledger = Ledger()
     for entry in tracked_entries(chain):
         ledger.add(entry)
-        if isinstance(entry, Values):
-            if entry.layout not in blocks:
-                blocks[entry.layout] = [Block(entry.layout.groups) for _ in entry.layout.stats]
-            for block, column in zip(blocks[entry.layout], entry.columns, strict=True):
-                block.add(entry.step, column)
-        elif isinstance(entry, Firing):
-            rule = firings.setdefault(entry.line["monitor"], Firings(entry.line))
-            rule.steps.append(entry.step)
-            rule.skipped += bool(entry.line.get("skipped"))
+        if isinstance(entry, Firing):
+            _add_firing(events[entry.step], entry.line)
+        elif isinstance(entry, Values):
+            layout = entry.layout
+            if layout not in blocks:
+                monitor = ledger.monitors.get(monitor_name(layout.monitor, ledger.monitors), {})
+                stats = [stat for stat in layout.stats if is_shown(stat, monitor)]
+                if LOAD in stats and is_load(LOAD, monitor):
+                    stats.remove(LOAD)
+                    routers[layout] = layout.stats.index(LOAD)
+                blocks[layout] = {stat: Block(layout.groups) for stat in stats}
+            for stat, column in zip(layout.stats, entry.columns, strict=True):
+                if block := blocks[layout].get(stat):
+                    block.add(entry.step, column)
+            if layout in routers:
+                for router, cell in zip(layout.groups, entry.columns[routers[layout]], strict=True):
+                    if isinstance(cell, dict) and cell.get("counts"):
+                        loads[layout.monitor, router].add(entry.step, cell["counts"])
     resumes = [int(end) for _, end in chain[:-1]]
     verdicts = verdicts_along(chain)
-    return Run(str(dir), record.parent.name, _series(blocks), firings, resumes, verdicts, ledger.assess(verdicts))
+    series, assessment = _series(blocks), ledger.assess(verdicts)
+    return Run(name, record, ledger.monitors, series, dict(loads), dict(events), resumes, verdicts, assessment)
 
 
-def _series(blocks: dict[Layout, list[Block]]) -> dict[Key, Series]:
+def _add_firing(event: Event, line: Line) -> None:
+    event.monitors.append(line["monitor"])
+    event.is_skipped |= bool(line.get("skipped"))
+    event.is_routine &= line.get("severity") == "note"
+
+
+def _series(blocks: dict[Layout, dict[str, Block]]) -> dict[Key, Series]:
     """Empties `blocks` as it goes, so that only one series is ever held twice."""
     parts: dict[Key, list[Block]] = defaultdict(list)
     for layout in list(blocks):
-        for stat, block in zip(layout.stats, blocks.pop(layout), strict=True):
+        for stat, block in blocks.pop(layout).items():
             if layout.groups:
                 parts[layout.monitor, stat].append(block)
     return {key: join(parts.pop(key)) for key in list(parts)}

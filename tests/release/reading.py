@@ -58,7 +58,7 @@ def exported(folder):
 
 
 def reported(folder):
-    """The words on the page: findings, charts' titles and tables' rows. Their markup is free to change."""
+    """The words on the release's page: findings, charts' titles and tables' rows."""
     page = folder.with_suffix(".html")
     _command("report", folder, "-o", page)
     text = page.read_text("utf-8")

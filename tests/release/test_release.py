@@ -1,6 +1,7 @@
 """What release 0.1.0 wrote still opens, and what it logged and saved is still logged and saved."""
 
 import json
+import math
 import shutil
 
 import pytest
@@ -10,6 +11,7 @@ from safetensors.torch import load_file
 
 from tests.release import program, reading
 from tests.release.comparing import RTOL, differences, logged_differences
+from tests.report.records import report
 
 RUNS = ["shipped", "stateful"]
 INCIDENTS = [f"incidents/step-{step:08d}" for step in (program.SPIKE_STEP, program.NAN_STEP)]
@@ -88,8 +90,39 @@ def test_a_released_record_exports_as_it_did(released, answers, run):
 
 @pytest.mark.parametrize("run", RUNS)
 def test_the_report_of_a_released_run_keeps_its_findings_charts_and_tables(released, answers, run):
-    shown = reading.reported(released / run)
-    assert [text for text in answers[run]["report"] if text not in shown] == []
+    page, rows = report(released / run), set()
+    for row in page.rows:
+        rows.add(" ".join(" ".join(row).split()))
+    for text in answers[run]["report"]:
+        match text.split():
+            case ["incident", "step", step, *_]:
+                assert int(step) in page.marks("incident")
+                assert f"Incident at step {step}" in page.text
+            case ["rule", "step", step, rule, *_]:
+                assert any(x["step"] == int(step) and rule in x["text"] for x in page.data["runs"][0]["marks"])
+            case ["non-finite", *_]:
+                assert "nonfinite" in page.text
+            case [title, *_] if "/" in title:
+                assert any("/".join(title.split("/")[:2]) in x.get("keys", ()) for x in page.data["figures"]), text
+            case _:
+                assert text in rows
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_the_charts_of_a_released_run_hold_its_values(released, answers, run):
+    page, drawn = report(released / run), {}
+    for figure in page.figures("curves"):
+        for key in figure["keys"]:
+            (drawn[f"{key}/{figure['layer'] or 'total'}"],) = page.lines(key, figure["layer"])
+    grids = [(key, figure["grid"]) for figure in page.figures("layers") for key in figure["keys"]]
+    grids += [pair for figure in page.figures("bands") for pair in zip(figure["keys"], figure["grids"], strict=True)]
+    for key, grid in grids:
+        drawn |= {f"{key}/{layer}": row for layer, row in page.grid(grid).items()}
+    for key, readings in answers[run]["values"].items():
+        numbers = {int(step): x[-1] for step, x in readings.items() if isinstance(x[-1], int | float)}
+        if len(numbers) > 1 and "/fired/" not in key:
+            expected = {step: x if math.isfinite(x) else math.inf for step, x in numbers.items()}
+            assert {step: drawn[key][step] for step in numbers} == pytest.approx(expected, rel=1e-4), key
 
 
 def test_released_incidents_are_explained_as_they_were(released, answers):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from monitorkit.cli import main
-from tests.report.records import firing, layout, values, write
+from tests.report.records import firing, layout, values, write, write_job
 
 
 def exported():
@@ -48,3 +48,12 @@ def test_the_record_is_not_overwritten():
     with pytest.raises(SystemExit, match="the record itself"):
         main(["export", "run", "-o", str(record)])
     assert record.read_text() == before
+
+
+def test_several_runs_and_a_sweep_get_a_column_that_names_the_run(capsys):
+    for job, lr in enumerate(("+lr=1", "+lr=2")):
+        write_job(f"sweep/{job}", ["seed=0", lr], {}, layout("m", ["l2"], ["total"]), values(0, [job]))
+    expected = ["run,step,monitor,stat,group,value", "'+lr=1,0,m,l2,total,0", "'+lr=2,0,m,l2,total,1"]
+    for dirs in (["sweep"], ["sweep/0", "sweep/1"]):
+        main(["export", *dirs])
+        assert capsys.readouterr().out.splitlines() == expected

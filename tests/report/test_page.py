@@ -6,93 +6,161 @@ import numpy as np
 import pytest
 
 from monitorkit.cli import main
-from tests.report.records import firing, layout, report, values, write
+from tests.report.records import END, finding, firing, layout, monitor, report, unpack, values, write, write_incident
 from tests.support.processes import REPO, run_python
 
 LAYERS = ["stem", "blocks.2", "blocks.10", "head"]
 
 
 def test_the_total_is_a_curve_and_the_layers_a_heatmap_in_model_order():
-    write("run", layout("m", ["l2"], ["total", *LAYERS]), values(0, [9, 1, 2, 3, 4]), values(10, [8, 5, 6, None, 7]))
+    lines = layout("m", ["l2"], ["total", *LAYERS]), values(0, [9, 1, 2, 3, 4]), values(10, [8, 5, 6, None, 7])
+    write("run", *lines, monitors={"m": monitor("grad", "l2")})
     page = report("run")
-    (curve,), (heatmap,) = page.traces("m/l2"), page.traces("m/l2", "heatmap")
-    assert (curve["x"], curve["y"]) == ([0, 10], [9, 8])
-    assert (heatmap["x"], heatmap["y"], heatmap["z"]) == ([0, 10], LAYERS, [[1, 5], [2, 6], [3, None], [4, 7]])
-    assert "No incident, no firing of a rule and no non-finite value." in page.text
+    assert page.lines("m/l2") == [{0: 9, 10: 8}]
+    rows = [{0: 1, 10: 5}, {0: 2, 10: 6}, {0: 3, 10: None}, {0: 4, 10: 7}]
+    assert list(page.layers("m/l2").items()) == list(zip(LAYERS, rows, strict=True))
+    assert page.text.count("Gradient norm It should settle") == 2
 
 
-def test_a_zero_does_not_make_a_wide_heatmap_linear():
-    write("run", layout("m", ["l2"], LAYERS), values(0, [0, 0.1, 1, 10]), values(1, [1, 1, 1, 1e30]))
-    (heatmap,) = report("run").traces("m/l2", "heatmap")
-    assert heatmap["z"] == [[-1, 0], [-1, 0], [0, 0], [1, 30]]
-    assert heatmap["customdata"][0] == [0, 1]
+def test_a_run_without_rules_gets_no_all_clear():
+    write("run", layout("m", ["l2"], ["total"]), values(0, [1]), values(1, [2]))
+    text = report("run").text
+    assert "unchecked run Nothing was checked" in text
+    assert "There is no curve of the loss" in text
+    assert "Steps 0 to 1, with no end recorded" in text
+
+
+def test_the_verdict_says_what_was_checked_and_done():
+    rules = {name: monitor("grad", "l2", when={"stat": "l2", "after": at}) for name, at in [("guard", 0), ("late", 99)]}
+    write("run", finding(3), finding(5), finding(6, "clip", "note", skipped=False, then=["clip"]), END, monitors=rules)
+    page = report("run")
+    assert "Checked: guard. Not checked: late, since it begins at step 99." in page.text.replace(".Not", ". Not")
+    assert "2 steps skipped. 1 step clipped." in page.text
+    assert "First At step 3 it was bad." in page.text
+    assert page.marks("firing") == [3, 5, 6]
+
+
+def test_monitors_of_the_same_thing_share_one_curve():
+    monitors = {
+        "loss": monitor("run", "loss"),
+        "rule": monitor("run", "loss", hook="on_before_optimizer_step"),
+        "val": monitor("run", "loss", stage="validate", hook=None),
+        "norm": monitor("grad", "l2"),
+        "clipped": monitor("grad", "l2", hook="on_train_batch_end"),
+        "other": monitor("grad", "l2"),
+    }
+    readings = {"loss": {0: 5, 9: 4}, "rule": {4: nan, 9: 4}, "other": {0: 1, 9: 7}}
+    lines = []
+    for id, (name, fields) in enumerate(monitors.items()):
+        lines.append(layout(name, fields["stats"], ["total"], id))
+        lines += [values(step, [x], id=id) for step, x in readings.get(name, {0: 1, 9: 2}).items()]
+    write("run", *lines, monitors=monitors)
+    page = report("run")
+    assert page.lines("rule/loss") == [{0: 5, 4: inf, 9: 4}]
+    assert {tuple(figure["keys"]): figure["title"] for figure in page.data["figures"]} == {
+        ("loss/loss", "rule/loss"): "Loss",
+        ("val/loss",): "Loss",
+        ("norm/l2",): "Gradient norm",
+        ("clipped/l2",): "Gradient norm after clipping",
+        ("other/l2",): "Gradient norm",  # it disagrees with `norm`
+    }
 
 
 def test_a_layer_that_appears_later_takes_its_place_in_the_order():
     before = layout("m", ["l2"], ["z", "b", "a"]), values(0, [1, 2, 3])
     write("run", *before, layout("m", ["l2"], ["z", "new", "a"], id=1), values(1, [4, 5, 6], id=1))
-    (heatmap,) = report("run").traces("m/l2", "heatmap")
-    assert (heatmap["y"], heatmap["z"]) == (["z", "new", "b", "a"], [[1, 4], [None, 5], [2, None], [3, 6]])
+    rows = [(name, list(row.values())) for name, row in report("run").layers("m/l2").items()]
+    assert rows == [("z", [1, 4]), ("new", [None, 5]), ("b", [2, None]), ("a", [3, 6])]
 
 
-def test_thinning_keeps_spikes_dips_and_nonfinite_values():
-    table = np.random.default_rng(0).uniform(4, 5, (20_000, 5))
+def test_thinning_keeps_spikes_dips_nonfinite_values_and_every_step_with_a_firing():
+    table = np.random.default_rng(0).uniform(4, 5, (20_000, 5)).astype("f4")
     table[7_001], table[7_002, 0], table[12_345], table[15_551, :2] = 50, nan, 1, inf
-    write("run", layout("m", ["l2"], ["total", *LAYERS]), *(values(i, row) for i, row in enumerate(table.tolist())))
+    fired = [*range(100, 110), *range(1_000, 20_000, 97)]
+    lines = [values(step, row) for step, row in enumerate(table.tolist())]
+    write("run", layout("m", ["l2"], ["total", *LAYERS]), *lines, *map(finding, fired))
     page = report("run")
-    curve, marks = page.traces("m/l2")
-    points = dict(zip(curve["x"], curve["y"], strict=True))
-    assert len(points) < 2_000
-    assert (points[7_001], points[12_345]) == (50, 1)
-    assert (marks["x"], marks["text"]) == ([7_002, 15_551], ["nan", "inf"])
+    (points,), rows = page.lines("m/l2"), page.layers("m/l2")
+    assert len(points) <= 2_000
+    assert [points[step] for step in (7_001, 7_002, 12_345, 15_551)] == [50, inf, 1, inf]
+    assert [points[step] for step in fired] == table[fired, 0].tolist()
 
-    heatmap, red = page.traces("m/l2", "heatmap")
-    spike, dip, infinite = np.searchsorted(heatmap["x"], [7_001, 12_345, 15_551], side="right") - 1
-    assert [(row[spike], row[dip]) for row in heatmap["z"]] == [(50, 1)] * 4
-    assert np.argwhere(np.array(red["z"]) == 1).tolist() == [[0, infinite]]
-
-
-def test_a_spike_survives_among_thousands_of_layers():
-    calm = [1.0] * 5_000
-    spiky = [*calm[:3_333], 40.0, *calm[3_334:]]
-    write("run", layout("m", ["l2"], [f"t{i}" for i in range(5_000)]), values(0, calm), values(1, spiky))
-    (heatmap,) = report("run").traces("m/l2", "heatmap")
-    assert len(heatmap["y"]) <= 120
-    assert [row for row in heatmap["z"] if row != [1, 1]] == [[1, 40]]
+    steps = list(rows["head"])
+    assert len(steps) <= 1_000
+    spike, dip, infinite = (steps[at - 1] for at in np.searchsorted(steps, [7_001, 12_345, 15_551], side="right"))
+    assert [(row[spike], row[dip], row[infinite] == inf) for row in rows.values()] == [
+        (50, 1, name == "stem") for name in LAYERS
+    ]
+    assert [rows["head"][step] for step in fired] == table[fired, 4].tolist()
 
 
-def test_findings_summarise_rules_and_name_the_first_nonfinite_layer():
-    lines = values(1, [1, 1, None]), values(5, [nan, 1, inf]), values(6, [nan, nan, nan])
-    write("run", layout("m", ["l2"], ["total", "a", "b"]), *lines, firing(3, layer="a"), firing(6, skipped=False))
+def test_of_too_many_firings_the_grave_ones_are_marked_and_the_rest_are_owned_up_to():
+    clips = [finding(step, "clip", "note") for step in range(0, 3_000, 2)]
+    write("run", *clips, finding(1_001), finding(1_003))
     page = report("run")
-    assert "step 3 guard fired 2 times up to step 6 and skipped 1 step." in page.text
-    assert "was 9.5, against a threshold of 2, most of all in a." in page.text
-    assert "step 5 m/l2 was first inf in b and non-finite in 1 more. Not finite: 5 of its 8 values." in page.text
-    assert [marks["x"] for marks in page.data["events"][0]] == [[3, 6]]
+    assert len(page.marks("firing")) == 1_000
+    assert {1_001, 1_003} <= set(page.marks("firing"))
+    assert "Rules fired in 1,502 steps; at most 1,000 are marked" in page.text
 
 
-def test_an_incident_comes_first_and_is_marked_on_the_time_axis(monkeypatch):
-    monkeypatch.setattr("monitorkit.report.run.verdicts_along", lambda _: [{"step": 7, "text": "It began in <head>."}])
-    write("run", firing(3))
+def test_charts_and_rows_that_do_not_fit_are_owned_up_to(monkeypatch):
+    monkeypatch.setattr("monitorkit.report.page._VALUES", 50)
+    monkeypatch.setattr("monitorkit.report.page._TABLE_CELLS", 6)
+    lines = [values(step, *[[step] * 4] * 3, ["x"] * 4) for step in range(100)]
+    write("run", layout("m", ["a", "b", "c", "dtype"], LAYERS), *lines)
     page = report("run")
-    assert page.text.index("It began in <head>.") < page.text.index("guard fired once")
-    assert [marks["x"] for marks in page.data["events"][0]] == [[3], [7]]
+    assert [len(figure["grid"]["steps"]) for figure in page.figures("layers")] == [5, 5]
+    assert "Not shown: 1 more chart." in page.text
+    assert "Not shown: 1 more row." in page.text
+
+
+def test_an_incident_has_its_ring_its_autopsy_and_a_word_on_those_not_written():
+    write("run", *(finding(step, "nonfinite", threshold=None) for step in (7, 8, 40)))
+    write_incident("run")
+    page = report("run")
+    ((view,),) = [figure["views"] for figure in page.figures("ring")]
+    calm = dict.fromkeys(range(2, 7), 1)
+    assert page.grid(view) == {"a": calm | {7: 3}, "b": calm | {7: inf}, "c": calm | {7: inf}}
+    assert view["origin"] == 1
+    assert {"model.py:17", "aten.log", "2, 5", "1002, 1005"} <= set(page.texts)
+    assert "These 3 steps have 1 incident" in page.text
+    assert page.marks("incident") == [7]
+
+
+def test_a_large_ring_pools_its_rows_and_keeps_its_origin():
+    write("run", firing(7))
+    write_incident("run", layers=[*(f"layer{index}" for index in range(599)), "b"])
+    page = report("run")
+    ((view,),) = [figure["views"] for figure in page.figures("ring")]
+    assert list(page.grid(view))[view["origin"]] == "layer595 +4"
 
 
 def test_an_unreadable_incident_costs_a_warning(capsys):
-    write("run", firing(3))
+    write("run", finding(3))
     Path("run/incidents/step-3").mkdir(parents=True)
     Path("run/incidents/step-3/rank0.json").write_text("{")
-    assert "guard fired once" in report("run").text
+    assert "Found 1 warning" in report("run").text
     assert "is not a monitorkit incident. It is left out." in capsys.readouterr().err
 
 
-def test_bands_pair_percentiles_by_number():
-    columns = [[100], [5], [50], [25], [75]]
-    write("run", layout("q", ["p100", "p5", "p50", "p25", "p75"], ["a"]), values(0, *columns), values(1, *columns))
-    traces = report("run").traces("q/p5 to p100/a")
-    expected = [(5, "none"), (100, "tonexty"), (25, "none"), (75, "tonexty"), (50, None)]
-    assert [(trace["y"][0], trace.get("fill")) for trace in traces] == expected
+def test_the_load_of_experts_is_over_an_even_share_and_long_runs_are_summed():
+    def load(step):
+        return {"low": -0.5, "high": 3.5, "counts": [5, 5, 5, 5] if step < 512 else [10, 0, 5, 5]}
+
+    lines = [values(step, [load(step), None]) for step in range(1_000)]
+    write("run", layout("moe", ["load"], ["gate", "unused"]), *lines, monitors={"moe": monitor("router", "load")})
+    page = report("run")
+    (figure,) = page.data["figures"]
+    rows = page.grid(figure["grid"])
+    assert (figure["kind"], figure["layer"], list(rows["expert 0"])) == ("experts", "gate", [*range(0, 1_000, 4)])
+    assert [(row[508], row[512], row[996]) for row in rows.values()] == [(1, 2, 2), (1, 0, 0), (1, 1, 1), (1, 1, 1)]
+
+
+def test_the_scores_of_checks_are_shown_nowhere():
+    lines = layout("a", ["leak"], ["total"]), values(0, [1]), values(1, [2]), layout("b", ["leak"], ["total"], 1)
+    write("run", *lines, values(0, [1], id=1), finding(1), monitors=dict.fromkeys("ab", monitor("check", "leak")))
+    page = report("run")
+    assert (page.data["figures"], page.rows) == ([], [])
 
 
 def test_text_booleans_and_histograms():
@@ -100,17 +168,8 @@ def test_text_booleans_and_histograms():
     line = values(0, ["bfloat16", None], [True, False], [histogram, None], [None, None])
     write("run", layout("m", ["dtype", "frozen", "histogram", "empty"], ["a", "b"]), line)
     page = report("run")
-    assert "group dtype frozen a bfloat16 True b False" in page.text
-    (trace,) = page.traces("m/histogram at step 0")
-    assert (trace["x"], trace["y"]) == ([1, 3], [3, 1])
-
-
-def test_runs_share_their_curves_and_have_a_heatmap_each():
-    for name, total in (("one", 1), ("two", 2)):
-        write(name, layout("m", ["l2"], ["total", *LAYERS]), *(values(step, [total] * 5) for step in range(2)))
-    page = report("one", "two")
-    assert [(trace["name"], trace["y"]) for trace in page.traces("m/l2")] == [("one", [1, 1]), ("two", [2, 2])]
-    assert page.captions == ["m/l2", "m/l2 ● one", "m/l2 ● two"]
+    assert page.rows == [["group", "dtype", "frozen"], ["a", "bfloat16", "True"], ["b", "", "False"]]
+    assert [unpack(row) for row in page.figures("histogram")[0]["rows"]] == [[0, 4, 3, 1]]
 
 
 def test_a_resumed_launch_replaces_what_it_went_back_on():
@@ -118,18 +177,21 @@ def test_a_resumed_launch_replaces_what_it_went_back_on():
     write("runs/1", loss, *(values(step, [1]) for step in range(5)), firing(0), firing(4))
     write("runs/2", {"type": "resume", "from": "moved/1", "step": 3}, loss, values(2, [2]), values(3, [2]))
     page = report("runs")
-    (curve,) = page.traces("m/loss")
-    assert (curve["x"], curve["y"]) == ([0, 1, 2, 3], [1, 1, 2, 2])
-    assert "resumed at 3" in page.text
-    assert "guard fired once" in page.text
+    assert page.lines("m/loss") == [{0: 1, 1: 1, 2: 2, 3: 2}]
+    assert (page.marks("firing"), page.marks("resume")) == ([0], [3])
 
 
 def test_a_damaged_record_gives_its_readable_part():
     damage = [3], values(1, [1, 2]), values(1, [1], id=9), {"type": "values"}, {"type": "new"}
     record = write("run", layout("m", ["loss"], ["total"]), values(0, [5]), *damage, values(2, [6]), values(3, [7]))
     record.write_text(record.read_text()[:-5])
-    (curve,) = report("run").traces("m/loss")
-    assert (curve["x"], curve["y"]) == ([0, 2], [5, 6])
+    assert report("run").lines("m/loss") == [{0: 5, 2: 6}]
+
+
+def test_the_record_is_not_overwritten():
+    record = write("run", firing(0))
+    with pytest.raises(SystemExit, match="the record itself"):
+        main(["report", "run", "-o", str(record)])
 
 
 @pytest.mark.parametrize("command", ["report", "export"])
@@ -160,14 +222,17 @@ def test_a_torn_header_gets_a_message():
         main(["report", "run"])
 
 
-def test_the_extra_is_named_when_plotly_is_missing(monkeypatch):
-    monkeypatch.setitem(sys.modules, "plotly.offline", None)
+@pytest.mark.parametrize("module", ["plotly.offline", "jinja2"])
+def test_the_extra_is_named_when_a_library_is_missing(monkeypatch, module):
+    monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(SystemExit, match=r"monitorkit\[report\]"):
         main(["report", "run"])
 
 
 def test_a_report_imports_no_torch(tmp_path):
     write("run", firing(0))
+    write_incident("run")
+    write_incident("run", step=30, source="recipes.extensions:Own")
     code = "import sys; from monitorkit.cli import main; main(sys.argv[1:]); print('torch' in sys.modules)"
     output = run_python("-c", code, "report", tmp_path / "run", "-o", tmp_path / "r.html", cwd=REPO)
     assert output.split() == ["Report:", str(tmp_path / "r.html"), "False"]

@@ -1,0 +1,260 @@
+// Each kind of figure as Plotly's traces and layout. A `view` has the step range, the chosen option and the width.
+
+const LOG_SPAN = 100; // the ratio of highest to lowest value from which a scale is logarithmic
+const HEATMAP_ROWS = 120;
+const DASHES = ["solid", "dash", "dot"];
+const MARKS = { firing: ["triangle-down", "firing"], incident: ["diamond", "bad"], resume: ["triangle-right", "muted"] };
+
+function shade(name) {
+  return getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+}
+
+function runStyle(run) {
+  const colors = shade("runs").split(/\s+/);
+  return { color: colors[run % colors.length], dash: DASHES[Math.floor(run / colors.length) % DASHES.length] };
+}
+
+// Plotly reads tags in its labels, links among them, and shows their escapes as text.
+function label(text, most = 100) {
+  const short = text.length > most ? `…${text.slice(1 - most)}` : text;
+  return short.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+}
+
+function number(value, digits = 4) {
+  const rounded = Number(value.toPrecision(digits));
+  return rounded && (Math.abs(rounded) >= 1e6 || Math.abs(rounded) < 1e-3) ? rounded.toExponential() : String(rounded);
+}
+
+function isWide(range) {
+  return range !== null && range[0] > 0 && range[1] / range[0] >= LOG_SPAN;
+}
+
+// Marks have a strip of their own above the data, where they hide nothing and need no place on a log scale.
+function stripTrace(name, steps, texts, symbol, color, height) {
+  return {
+    name, x: steps, y: steps.map(() => height), yaxis: "y2", text: texts.map((text) => label(text)),
+    mode: "markers", marker: { symbol, color, size: 7 }, hovertemplate: "%{text}<br>step %{x}<extra></extra>",
+  };
+}
+
+// More marks than the strip has room for would only cover each other, and slow the page.
+function spaced(trace, view) {
+  if (!trace.yaxis || trace.x.length <= view.width / 2) return trace;
+  const kept = buckets(trace.x, view.range, view.width / 2).map(([first]) => first);
+  const [x, y, text] = [trace.x, trace.y, trace.text].map((all) => kept.map((index) => all[index]));
+  return { ...trace, x, y, text };
+}
+
+function eventTraces(runs) {
+  const traces = [];
+  for (const run of runs) {
+    for (const [kind, [symbol, color]] of Object.entries(MARKS)) {
+      const marks = page.runs[run].marks.filter((mark) => mark.kind === kind);
+      const whose = page.runs.length > 1 ? `${page.runs[run].name}: ` : "";
+      const [steps, texts] = [marks.map((mark) => mark.step), marks.map((mark) => whose + mark.text)];
+      const tint = runs.length > 1 ? runStyle(run).color : shade(color);
+      if (marks.length) traces.push(stripTrace(kind, steps, texts, symbol, tint, 0.72));
+    }
+  }
+  return traces;
+}
+
+// The line, and crosses where it is not finite.
+function lineTraces(line, name, style) {
+  const values = valuesOf(line);
+  const read = [...line.steps.keys()].filter((index) => !Number.isNaN(values[index]));
+  const x = read.map((index) => line.steps[index]);
+  const y = read.map((index) => (Number.isFinite(values[index]) ? values[index] : null));
+  // A line cannot show a point that has no finite neighbour.
+  const sizes = y.map((_, index) => ((y[index - 1] ?? y[index + 1] ?? null) === null ? 5 : 0));
+  const trace = {
+    x, y, name: label(name), mode: sizes.some(Boolean) ? "lines+markers" : "lines",
+    line: { width: 1.5, ...style }, marker: { size: sizes, opacity: 1, line: { width: 0 } },
+    hovertemplate: "%{fullData.name}<br>step %{x}: %{y:.5~g}<extra></extra>",
+  };
+  const bad = x.filter((_, index) => y[index] === null);
+  const crosses = stripTrace("not finite", bad, bad.map(() => `${name}: not finite`), "x", shade("bad"), 0.25);
+  return bad.length ? [trace, crosses] : [trace];
+}
+
+// Plotly would fit the y axis to all the data, also to what is outside the step range.
+function fittedAxis(traces, [from, to]) {
+  const lines = traces.filter((trace) => !trace.yaxis);
+  const inside = lines.flatMap(({ x, y }) => y.filter((_, index) => x[index] >= from && x[index] <= to));
+  // A range between two readings has only the line that joins them.
+  const nearest = lines.flatMap(({ x, y }) => {
+    const next = x.findIndex((step) => step > to);
+    return next > 0 ? [y[next - 1], y[next]] : [];
+  });
+  const range = extent(inside) ?? extent(nearest) ?? [0, 1];
+  const [low, high] = isWide(range) ? range.map(Math.log10) : range;
+  const margin = 0.06 * (high - low || Math.abs(high) || 1);
+  const ticks = isWide(range) ? { type: "log", dtick: Math.ceil((high - low) / 5) } : { type: "linear" };
+  return { ...ticks, range: [low - margin, high + margin] };
+}
+
+function poolingNote(parts, what = "the most extreme") {
+  const most = Math.max(...parts.map((part) => part.pooled ?? 1));
+  return most > 1 ? `Each value is ${what} of up to ${most.toLocaleString("en")} readings.` : "";
+}
+
+function curves(figure, view) {
+  const lines = figure.lines.filter((line) => !view.hidden.has(line.run));
+  const data = lines.flatMap((line) => lineTraces(line, page.runs[line.run].name, runStyle(line.run)));
+  const limit = { type: "line", xref: "paper", x0: 0, x1: 1, line: { color: shade("firing"), width: 1, dash: "dot" } };
+  const yaxis = fittedAxis(data, view.range);
+  const [low, high] = yaxis.type === "log" ? yaxis.range.map((power) => 10 ** power) : yaxis.range;
+  const shapes = figure.limits.filter((y) => y >= low && y <= high).map((y) => ({ ...limit, y0: y, y1: y }));
+  const thinned = lines.find((line) => line.readings > line.steps.length);
+  const note = thinned
+    ? `Shows ${thinned.steps.length.toLocaleString("en")} of ${thinned.readings.toLocaleString("en")} readings, with the extremes.`
+    : poolingNote(lines);
+  return { data, layout: { yaxis, shapes }, note };
+}
+
+// Shades between each pair of percentiles from the outside in, and draws the odd one in the middle.
+function bands(figure, view) {
+  const grids = figure.grids.filter((grid) => namesOf(grid).includes(view.option));
+  const { color } = runStyle(figure.runs[0]);
+  const tracesOf = (grid, width) => lineTraces(lineOf(grid, view.option), grid.stat, { color, width });
+  const data = [];
+  for (let index = 0; index < grids.length >> 1; index++) {
+    const [[low, ...crosses], [high]] = [tracesOf(grids[index], 0), tracesOf(grids.at(-1 - index), 0)];
+    data.push(low, { ...high, fill: "tonexty", fillcolor: `${color}26` }, ...crosses);
+  }
+  if (grids.length % 2) data.push(...tracesOf(grids[grids.length >> 1], 1.5));
+  return { data, layout: { yaxis: fittedAxis(data, view.range) }, note: poolingNote(grids) };
+}
+
+function histogram(figure, view) {
+  const [low, high, ...counts] = unpack(figure.rows[namesOf(figure).indexOf(view.option)]);
+  const trace = {
+    type: "bar", x: counts.map((_, bin) => low + ((high - low) * (bin + 0.5)) / counts.length), y: counts,
+    marker: { color: runStyle(figure.runs[0]).color, line: { width: 0 } },
+    hovertemplate: "%{y} near %{x:.3~g}<extra></extra>",
+  };
+  const layout = { xaxis: { title: { text: "value" }, fixedrange: true }, yaxis: { type: "log", dtick: 1 }, bargap: 0.1 };
+  return { data: [trace], layout, isOverSteps: false };
+}
+
+// A scale maps a value to a colour's coordinate, and says which of two values a pooled cell keeps.
+function fittedScale(grid, columns) {
+  const inside = [];
+  for (let row = 0; row < namesOf(grid).length; row++) {
+    const values = rowOf(grid, row);
+    for (const own of columns) for (const column of own) inside.push(values[column]);
+  }
+  const range = extent(inside.filter((value) => value !== 0));
+  // On a log scale, zeros take the lowest colour.
+  const place = isWide(range) ? (value) => Math.log10(Math.max(value, range[0])) : (value) => value;
+  const middle = place(median(inside));
+  const style = { colorscale: "Viridis", colorbar: {} };
+  if (isWide(range)) {
+    const [low, high] = [Math.ceil(place(range[0])), Math.floor(place(range[1]))];
+    const gap = Math.ceil((high - low + 1) / 6);
+    const tickvals = Array.from({ length: Math.floor((high - low) / gap) + 1 }, (_, index) => low + index * gap);
+    style.colorbar = { tickvals, ticktext: tickvals.map((power) => number(10 ** power)) };
+  }
+  return { place, oddness: (value) => (value === Infinity ? value : Math.abs(place(value) - middle)), style };
+}
+
+// For ratios, of which 1 is usual. Colours are fixed, so that a calm picture looks calm.
+function ratioScale(most) {
+  const place = (value) => Math.log(Math.min(Math.max(value, 1 / most), most)) / Math.log(most);
+  const style = {
+    zmin: -1, zmax: 1, colorscale: [[0, shade("low")], [0.5, shade("even")], [1, shade("high")]],
+    colorbar: { tickvals: [-1, 0, 1], ticktext: [`≤ 1/${most}`, "1", `≥ ${most}`] },
+  };
+  return { place, oddness: (value) => (value === Infinity ? value : Math.abs(place(value))), style };
+}
+
+function heatmap(grid, view, scaleOf) {
+  const names = namesOf(grid);
+  const size = Math.ceil(names.length / HEATMAP_ROWS);
+  const rows = Array.from({ length: Math.ceil(names.length / size) }, (_, row) =>
+    Array.from({ length: Math.min(size, names.length - row * size) }, (_, index) => row * size + index));
+  const columns = buckets(grid.steps, view.range, Math.max(view.width / 4, 60));
+  // A range inside one bin of steps still shows that bin.
+  const before = grid.steps.findLastIndex((step) => step <= view.range[0]);
+  if (!columns.length && before >= 0 && before < grid.steps.length - 1) columns.push([before], [before + 1]);
+  const scale = scaleOf(grid, columns);
+  const cells = pool(grid, rows, columns, scale.oddness);
+
+  const titles = rows.map((own) => names[own[0]] + (own.length > 1 ? ` +${own.length - 1}` : ""));
+  const each = (convert) => cells.map((values, row) => values.map((value) => convert(value, row)));
+  const base = {
+    type: "heatmap", x: columns.map((own) => grid.steps[own[0]]), y: [...rows.keys()], hoverongaps: false,
+    text: each((value, row) => `${label(titles[row])}: ${Number.isFinite(value) ? number(value) : "not finite"}`),
+    hovertemplate: "%{text}<br>step %{x}<extra></extra>",
+  };
+  const colorbar = { thickness: 8, outlinewidth: 0, exponentformat: "e", len: 0.9, y: 0.45, xpad: 4, ...scale.style.colorbar };
+  const data = [{ ...base, ...scale.style, colorbar, z: each((value) => (Number.isFinite(value) ? scale.place(value) : null)) }];
+  if (cells.some((values) => values.includes(Infinity))) {
+    const red = { colorscale: [[0, shade("bad")], [1, shade("bad")]], showscale: false };
+    data.push({ ...base, ...red, z: each((value) => (value === Infinity ? 1 : null)) });
+  }
+  const tickvals = base.y.filter((row) => row % Math.ceil(rows.length / (view.height / 20)) === 0);
+  const ticktext = tickvals.map((row) => label(titles[row], Math.round(view.width / 20)));
+  const yaxis = { tickvals, ticktext, range: [rows.length - 0.5, -0.5], showgrid: false };
+  const pooled = (grid.pooled ?? 1) * Math.max(1, ...columns.map((own) => own.length));
+  const rowNote = size > 1 ? ` A row has the most extreme of ${size}.` : "";
+  return { data, layout: { yaxis, xaxis: { showgrid: false } }, pooled, rowNote, rows: rows.map((own) => names[own[0]]) };
+}
+
+function layers(figure, view) {
+  const drawn = heatmap(figure.grid, view, fittedScale);
+  return { ...drawn, note: poolingNote([drawn]) + drawn.rowNote };
+}
+
+function experts(figure, view) {
+  const drawn = heatmap(figure.grid, view, () => ratioScale(4));
+  return { ...drawn, rows: null, note: poolingNote([figure.grid], "from the sum") + drawn.rowNote };
+}
+
+// It has steps of its own: the last ones before the incident.
+function ring(figure, view) {
+  const grid = figure.views.find(({ name }) => name === view.option);
+  const range = [grid.steps[0] - 0.5, grid.steps.at(-1) + 0.5];
+  const { data, layout } = heatmap(grid, { ...view, range }, () => ratioScale(10));
+  if (grid.origin !== null) {
+    const marker = { symbol: "circle-open", size: 15, color: shade("text"), line: { width: 2 } };
+    data.push({ name: "origin", x: [figure.step], y: [grid.origin], mode: "markers", marker, cliponaxis: false, hoverinfo: "skip" });
+  }
+  const note = namesOf(grid).some((name) => / \+\d+$/.test(name)) ? "A row named with +2 has the largest of 3 layers." : "";
+  return { data, layout: { ...layout, xaxis: { range, fixedrange: true, showgrid: false } }, isOverSteps: false, note };
+}
+
+const KINDS = { curves, bands, histogram, layers, experts, ring };
+
+// What a figure's menu offers, if it has one.
+function optionsOf(figure) {
+  if (figure.kind === "ring") return figure.views.map(({ name }) => name);
+  return ["bands", "histogram"].includes(figure.kind) && !figure.layer ? layersOf(figure) : [];
+}
+
+function theme() {
+  const axis = { automargin: true, gridcolor: shade("grid"), zeroline: false, exponentformat: "e" };
+  return {
+    font: { family: "system-ui, sans-serif", size: 11, color: shade("muted") },
+    paper_bgcolor: shade("card"), plot_bgcolor: shade("card"), showlegend: false, hovermode: "closest",
+    margin: { l: 44, r: 10, t: 4, b: 32 },
+    hoverlabel: { bgcolor: shade("card"), bordercolor: shade("border"), font: { color: shade("text") } },
+    xaxis: { ...axis, title: { text: "step", standoff: 4 } },
+    yaxis: { ...axis, fixedrange: true },
+  };
+}
+
+function plotOf(figure, view) {
+  const plot = KINDS[figure.kind](figure, view);
+  const layout = { ...plot.layout, template: { layout: theme() }, width: view.width, height: view.height };
+  if (plot.isOverSteps === false) return { ...plot, layout };
+  const margin = view.isZoomed ? 0 : 0.015 * (view.range[1] - view.range[0] || 1);
+  layout.xaxis = { ...layout.xaxis, range: [view.range[0] - margin, view.range[1] + margin] };
+  const events = eventTraces(figure.runs.filter((run) => !view.hidden.has(run)));
+  const data = [...plot.data, ...events].map((trace) => spaced(trace, view));
+  if (data.some((trace) => trace.yaxis)) {
+    layout.yaxis = { ...layout.yaxis, domain: [0, 0.88] };
+    layout.yaxis2 = { domain: [0.88, 1], range: [0, 1], visible: false, fixedrange: true };
+  }
+  return { ...plot, data, layout };
+}
