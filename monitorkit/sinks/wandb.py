@@ -1,6 +1,7 @@
 """Weights & Biases."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,13 +11,18 @@ from typing import Any
 import numpy as np
 
 from monitorkit.config.spec import MonitorSpec
+from monitorkit.errors import plural
 from monitorkit.messages import RateLimit, log
 from monitorkit.plan.layers import TOTAL
+from monitorkit.report.assessment import Assessment
+from monitorkit.report.overview import MOST_BINS, SECTION, SEVERITY, key_numbers
 from monitorkit.sinks.base import Firing, Histogram, Report, Sink
 from monitorkit.sinks.console import table_of, text_of
 
 _ALERT_GAP_SECS = 600
 _FIRST_TABLES = 16
+_FINDING_COLUMNS = ("severity", "kind", "step", "layer", "count", "text")
+_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")  # a whole part of a dotted name
 
 
 class WandbSink(Sink):
@@ -44,24 +50,36 @@ class WandbSink(Sink):
         self._tables: Counter[str] = Counter()
         self._held_tables: dict[str, Report] = {}
         self._alerts = RateLimit(_ALERT_GAP_SECS)
+        self._overview: dict[str, str] = {}  # the key in that section, by a monitor's own
+        self._severity: int | None = None  # of the verdict in the summary, once that has been looked up
 
     def open(self, monitors: Sequence[MonitorSpec]) -> None:
         resolved = {spec.name: spec.resolved() for spec in monitors}
         self._run().config.update({"monitors": resolved}, allow_val_change=True)
+        for (label, stat), name in key_numbers(resolved).items():
+            self._overview[f"{label}/{stat}/{TOTAL}"] = f"{SECTION}/{name}"
 
     def log(self, step: int, values: Mapping[str, float | Histogram]) -> None:
         import wandb  # slow to import, and loaded already by the run
 
         row: dict[str, Any] = dict(values)
         for key, value in values.items():
-            if isinstance(value, Histogram):
+            if not isinstance(value, Histogram):
+                continue
+            if len(value.counts) > MOST_BINS:
+                del row[key]
+            else:
                 row[key] = wandb.Histogram(np_histogram=(np.array(value.counts), np.array(value.edges)))
+        for key, alias in self._overview.items():
+            if key in row:
+                row[alias] = row[key]
         # A logger sets the x-axis only for a run that it created. Exact names, since globs may lose to the user's.
         for key in row.keys() - self._defined:
             head, star, _ = (self._prefix + key).partition("*")  # W&B takes one only as a glob's last character
             self._run().define_metric(head + star, step_metric=self._axis)
             self._defined.add(key)
-        self._log_at(row, step)
+        if row:
+            self._log_at(row, step)
 
     def _log_at(self, row: dict[str, Any], step: int) -> None:
         self._last_step = step
@@ -75,6 +93,7 @@ class WandbSink(Sink):
                 "charts" in report.job.spec.to
                 and len(report.groups) - (TOTAL in report.groups) > 1
                 and not report.is_empty
+                and not report.job.spec.source_info.is_check
             ):
                 self._latest[report.job.label] = report
             if report.firing is not None:
@@ -102,23 +121,32 @@ class WandbSink(Sink):
         self._log_at({key: wandb.Table(columns=[*header], data=data)}, step)
 
     def close(self) -> None:
-        """Logs one chart per monitor of its last values, with the layers in model order."""
-        import wandb
-
         for key, report in self._held_tables.items():
             self._log_table(key, report, max(report.step, self._axis_now()))
-        for label, report in self._latest.items():
-            layers = [(i, group) for i, group in enumerate(report.groups) if group != TOTAL]
-            rows: list[Any] = [
-                [depth, layer, stat, value]
-                for stat, column in report.columns.items()
-                for depth, (i, layer) in enumerate(layers)
-                if isinstance(value := column[i], float) and math.isfinite(value)
-            ]
-            if rows:
-                table = wandb.Table(columns=["depth", "layer", "stat", "value"], data=rows)
-                chart: Any = wandb.plot.line(table, "depth", "value", "stat", f"{label} by depth, step {report.step}")
-                self._log_row({f"by_depth/{label}": chart}, max(report.step, self._axis_now()))
+        for report in self._latest.values():
+            self._log_by_depth(report)
+
+    def _log_by_depth(self, report: Report) -> None:
+        """A chart of a monitor's last values, with a line for each stat and each part of a block."""
+        import wandb
+
+        columns = [index for index, group in enumerate(report.groups) if group != TOTAL]
+        depths = _depths([report.groups[index] for index in columns])
+        has_parts = len({part for _, part in depths if part}) > 1
+        rows: list[Any] = []
+        for stat, cells in report.columns.items():
+            for index, (depth, part) in zip(columns, depths, strict=True):
+                if isinstance(value := cells[index], float) and math.isfinite(value):
+                    line = f"{stat} {part}" if has_parts and part else stat
+                    rows.append([depth, report.groups[index], stat, value, line])
+        if not rows:
+            return
+        title = f"{report.job.label} by depth, step {report.step}"
+        if unnumbered := sum(depth is None for depth, _ in depths):
+            title += f" (its table also has {plural(unnumbered, 'layer')} with no index)"
+        table = wandb.Table(columns=["depth", "layer", "stat", "value", "line"], data=rows)
+        chart: Any = wandb.plot.line(table, "depth", "value", "line", title)
+        self._log_row({f"by_depth/{report.job.label}": chart}, max(report.step, self._axis_now()))
 
     def _axis_now(self) -> int:
         """What is logged at the end must not turn the axis back: later rows and the run's summary inherit it."""
@@ -131,8 +159,40 @@ class WandbSink(Sink):
         run, label = self._run(), report.job.label
         # The charted count only moves on logged steps.
         run.summary[f"{self._prefix}{label}/fired/total"] = firing.firings
+        if firing.severity in SEVERITY:
+            self._raise_verdict(firing)
         if "alert" in report.job.spec.actions and (text := self._alerts.admit(label, report.message)):
             run.alert(title=_cut(f"monitorkit: {label}", 63), text=_cut(text, 4095), level="WARN")
+
+    def _raise_verdict(self, firing: Firing) -> None:
+        """A run that is killed never concludes. A resumed one starts from the verdict that it had."""
+        if self._severity is None:
+            self._severity = self._run().summary.get(f"{self._prefix}{SECTION}/severity") or 0
+        if SEVERITY[firing.severity] > self._severity:
+            self._set_verdict(firing.severity, firing.text)
+
+    def _set_verdict(self, verdict: str, headline: str) -> None:
+        self._severity = SEVERITY[verdict]
+        fields = {"verdict": verdict, "severity": self._severity, "headline": headline}
+        self._run().summary.update({f"{self._prefix}{SECTION}/{name}": value for name, value in fields.items()})
+
+    def conclude(self, assessment: Assessment) -> None:
+        import wandb
+
+        self._set_verdict(assessment.verdict, assessment.headline)
+        rows: list[Any] = [[getattr(finding, name) for name in _FINDING_COLUMNS] for finding in assessment.findings]
+        self._log_at({f"{SECTION}/findings": wandb.Table(columns=[*_FINDING_COLUMNS], data=rows)}, self._axis_now())
+
+
+def _depths(layers: Sequence[str]) -> list[tuple[int | None, str]]:
+    """Each layer's index in the model, and the name that it shares with its like in other blocks.
+
+    An embedding or a head has no index. In a model without numbered layers, all go by their position.
+    """
+    matches = [_INDEX.search(layer) for layer in layers]
+    if len({match[0] for match in matches if match}) < 2:
+        return [(position, "") for position in range(len(layers))]
+    return [(int(x[0]), _INDEX.sub("*", x.string, count=1)) if x else (None, "") for x in matches]
 
 
 def _cut(text: str, size: int) -> str:

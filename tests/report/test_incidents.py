@@ -307,8 +307,8 @@ def test_wandb_links_the_incident_and_charts_each_monitor_by_depth(tmp_path):
     assert str(orchestrator.run_dir / "incidents/step-00000013") in run.summary["incidents/step-00000013"]
     ((_, entry),) = run.series("by_depth/grad_norm_table")
     rows = json.loads(next(tmp_path.glob(f"wandb/offline-*/files/{entry['path']}")).read_text())["data"]
-    layers = ["net.stem", "net.h.0", "net.h.1", "net.head"]
-    assert rows == [[depth, x, "l2", record[f"grad_norm/l2/{x}"][9]] for depth, x in enumerate(layers)]
+    depths = {"net.stem": None, "net.h.0": 0, "net.h.1": 1, "net.head": None}
+    assert rows == [[depth, x, "l2", record[f"grad_norm/l2/{x}"][9], "l2"] for x, depth in depths.items()]
 
 
 def test_an_incident_without_a_version_is_refused_clearly(tmp_path):
