@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -11,6 +12,9 @@ from monitorkit import reference
 from monitorkit.messages import abandon
 
 _DIR = "a launch's folder, or a folder above it, whose latest launch is read"
+_DIRS = f"{_DIR}; or the folder of a Hydra sweep"
+_FOUND_PROBLEMS = 3  # an exit status; 1 is an unreadable record, and 2 is a mistake in the arguments
+_INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -24,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.stdout.flush()
     except BrokenPipeError:
         abandon(sys.stdout)
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
     except (OSError, ValueError) as error:
         sys.exit(f"monitorkit: {error}")
 
@@ -36,25 +42,56 @@ def _parser() -> argparse.ArgumentParser:
     listing.add_argument("--markdown", action="store_true", help="as the reference page of the docs")
     listing.set_defaults(run=_list)
 
+    status = commands.add_parser("status", help="print a run's verdict, findings and latest key numbers")
+    status.add_argument("dir", type=Path, metavar="DIR", help=_DIR)
+    status.add_argument("-f", "--follow", action="store_true", help="keep it current until the run ends")
+    status.add_argument("--timeout", type=float, metavar="SECS", help="stop following after so long with nothing new")
+    status.add_argument("--json", action="store_true", help="as an object; with --follow, one line for each update")
+    status.add_argument(
+        "--fail-on", choices=("warning", "error"), help=f"exit with {_FOUND_PROBLEMS} if the verdict is this or worse"
+    )
+    status.set_defaults(run=_status)
+
     explain = commands.add_parser("explain", help="say where a run's incidents began")
     explain.add_argument("dir", type=Path, metavar="DIR", help=_DIR)
     explain.add_argument("--json", action="store_true", help="as a list of objects")
     explain.set_defaults(run=_explain)
 
     report = commands.add_parser("report", help="draw one or more runs on a page that works offline")
-    report.add_argument("dirs", type=Path, nargs="+", metavar="DIR", help=_DIR)
+    report.add_argument("dirs", type=Path, nargs="+", metavar="DIR", help=_DIRS)
     report.add_argument("-o", "--output", type=Path, default="report.html", metavar="FILE", help="default: report.html")
     report.set_defaults(run=_report)
 
-    export = commands.add_parser("export", help="write a run's values as CSV")
-    export.add_argument("dir", type=Path, metavar="DIR", help=_DIR)
+    export = commands.add_parser("export", help="write the values of one or more runs as CSV")
+    export.add_argument("dirs", type=Path, nargs="+", metavar="DIR", help=_DIRS)
     export.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: stdout")
     export.set_defaults(run=_export)
+
+    workspace = commands.add_parser("workspace", help="save a W&B view that lays out a run's monitors")
+    workspace.add_argument("dir", type=Path, metavar="DIR", help=_DIR)
+    workspace.add_argument("--entity", default=os.getenv("WANDB_ENTITY"), help="default: $WANDB_ENTITY")
+    workspace.add_argument("--project", default=os.getenv("WANDB_PROJECT"), help="default: $WANDB_PROJECT")
+    workspace.add_argument("--name", default="monitorkit", help="of the view; default: monitorkit")
+    workspace.add_argument("--prefix", default="", help="what the logger puts before each key, such as job-")
+    workspace.add_argument("--x-axis", default="trainer/global_step", metavar="KEY", help="default: %(default)s")
+    workspace.add_argument("--json", action="store_true", help="print the view, and save nothing")
+    workspace.set_defaults(run=_workspace)
     return parser
 
 
 def _list(args: argparse.Namespace) -> None:
     print(reference.as_markdown() if args.markdown else reference.as_text())
+
+
+def _status(args: argparse.Namespace) -> None:
+    from monitorkit.report.overview import SEVERITY
+    from monitorkit.report.terminal import print_status, watch_status
+
+    if args.timeout is not None and not (args.follow and args.timeout > 0):
+        raise ValueError("--timeout takes a positive number of seconds, and goes with --follow.")
+    status = watch_status(args.dir, args.json, args.timeout) if args.follow else print_status(args.dir, args.json)
+    if args.fail_on and SEVERITY[status.assessment.verdict] >= SEVERITY[args.fail_on]:
+        sys.exit(_FOUND_PROBLEMS)
 
 
 def _explain(args: argparse.Namespace) -> None:
@@ -73,4 +110,11 @@ def _report(args: argparse.Namespace) -> None:
 def _export(args: argparse.Namespace) -> None:
     from monitorkit.report.export import export
 
-    export(args.dir, args.output)
+    export(args.dirs, args.output)
+
+
+def _workspace(args: argparse.Namespace) -> None:
+    from monitorkit.report import workspace
+
+    view = workspace.build(args.dir, args.entity or "", args.project or "", args.name, args.prefix, args.x_axis)
+    print(workspace.as_json(view) if args.json else f"Workspace: {workspace.save(view)}")

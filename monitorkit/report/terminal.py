@@ -1,0 +1,138 @@
+"""A run's status in a terminal, or in a job's log."""
+
+import math
+import re
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from monitorkit.report import words
+from monitorkit.report.load import find_record
+from monitorkit.report.status import Number, Status, follow, read_status
+
+_STYLES = {"error": "bold red", "warning": "bold yellow", "ok": "bold green", "unchecked": "bold", "note": "dim"}
+_BLOCKS, _ASCII_BLOCKS = "▁▂▃▄▅▆▇█", "_.-=+*#@"
+_LOG_SPAN = 100
+_LOG_GAP_SECS = 10  # between the lines of progress in a log
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
+
+def print_status(dir: Path, as_json: bool) -> Status:
+    status = read_status(dir)
+    if as_json:
+        print(status.as_json(indent=2))
+    else:
+        _show(status, Console())
+    return status
+
+
+def watch_status(dir: Path, as_json: bool, timeout: float | None) -> Status:
+    """Redraws on a terminal, and elsewhere adds to what it has printed. Gives the last status."""
+    console, updates = Console(), _updates(dir, timeout)
+    if as_json:
+        for status, is_new in updates:
+            if is_new:
+                print(status.as_json(), flush=True)
+    elif console.is_terminal and not console.is_dumb_terminal:
+        with Live(console=console, auto_refresh=False, transient=True) as live:
+            for status, _ in updates:
+                live.update(_text(status, console.encoding), refresh=True)
+        _show(status, console)
+    else:
+        status = _log(updates, console)
+    return status
+
+
+def _updates(dir: Path, timeout: float | None) -> Iterator[tuple[Status, bool]]:
+    """The latest status after each look, and whether it is new. There is at least one."""
+    latest = None
+    for look, status in enumerate(follow(dir, timeout)):
+        if latest := status or latest:
+            yield latest, status is not None
+        elif look == 0:
+            print(f"monitorkit: waiting for a record in {dir}", file=sys.stderr, flush=True)
+    if latest is None:
+        find_record(dir.absolute())  # says that there is none
+        raise ValueError(f"Nothing has been recorded yet in {dir}.")
+    if latest.assessment.state is None:
+        print(f"monitorkit: nothing new for {timeout:g} s. The run may have been killed.", file=sys.stderr)
+
+
+def _log(updates: Iterator[tuple[Status, bool]], console: Console) -> Status:
+    """The whole status at first, at each new finding and at the end. Between them, a line of the key numbers."""
+    shown = told = None
+    causes, told_at = None, time.monotonic()
+    for status, _ in updates:
+        now = [(finding.kind, finding.severity, finding.step) for finding in status.assessment.findings]
+        if now != causes:
+            _show(status, console, end="\n\n")
+            causes, shown, told, told_at = now, status, status, time.monotonic()
+        elif status is not told and time.monotonic() - told_at >= _LOG_GAP_SECS:
+            numbers = ", ".join(f"{number.title} {words.number(number.value)}" for number in status.numbers[:3])
+            print(_plain(f"Step {status.step}: {numbers}", console.encoding), flush=True)
+            told, told_at = status, time.monotonic()
+    if status is not shown:
+        _show(status, console)
+    return status
+
+
+def _show(status: Status, console: Console, end: str = "\n") -> None:
+    text = _text(status, console.encoding)
+    if console.is_terminal:
+        console.print(text, end=end)
+    else:
+        print(text.plain, end=end, flush=True)  # in whole lines, for `grep`
+
+
+def _text(status: Status, encoding: str) -> Text:
+    assessment, text = status.assessment, Text()
+
+    def add(part: str, style: str = "") -> None:
+        text.append(_plain(part, encoding), style)
+
+    add(assessment.verdict.upper(), _STYLES[assessment.verdict])
+    add(f"  {assessment.headline}\n", "bold")
+    add(f"{_progress(status)} {status.launch}\n", "dim")
+    for finding in assessment.findings:
+        add(f"\n{finding.severity}: {finding.kind}", _STYLES[finding.severity])
+        add("".join(f"\n  {line}" for line in finding.text.split("\n")) + "\n")
+    add("\n" + "\n".join(assessment.coverage))
+    blocks = _BLOCKS if _plain(_BLOCKS, encoding) == _BLOCKS else _ASCII_BLOCKS
+    width = max((len(number.title) for number in status.numbers), default=0)
+    add("\n" if status.numbers else "")
+    for number in status.numbers:
+        add(f"\n{number.title:<{width}}  {words.number(number.value):>9}  ")
+        add(_sparkline(number, blocks), "cyan")
+        add("" if number.step == status.step else f"  at step {number.step:,}", "dim")
+    return text
+
+
+def _progress(status: Status) -> str:
+    step = "No step yet" if status.step is None else f"Step {status.step:,}"
+    if status.assessment.state:
+        return f"{step}, {status.assessment.state}."
+    secs = max(time.time() - status.written_at, 0)
+    age = f"{secs:.0f} s" if secs < 120 else f"{secs / 60:.0f} min" if secs < 7200 else f"{secs / 3600:,.0f} h"
+    return f"{step}, with no end recorded; last written {age} ago."
+
+
+def _sparkline(number: Number, blocks: str) -> str:
+    """On a log scale if the values span much, and with `!` for one that is not finite."""
+    finite = [value for value in number.trend if math.isfinite(value)] or [0]
+    place = math.log if 0 < min(finite) <= max(finite) / _LOG_SPAN else lambda value: value / 2
+    low, span = place(min(finite)), place(max(finite)) - place(min(finite)) or 1
+    line = ""
+    for value in number.trend:
+        line += blocks[round((place(value) - low) / span * (len(blocks) - 1))] if math.isfinite(value) else "!"
+    return line
+
+
+def _plain(text: str, encoding: str) -> str:
+    """A name must neither steer the terminal nor fail to be encoded."""
+    shown = _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    return shown.encode(encoding, "backslashreplace").decode(encoding)
