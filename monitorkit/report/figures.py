@@ -122,6 +122,5 @@ def thin(values: np.ndarray, points: int) -> np.ndarray:
 def extremes(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """For each bin of rows, the value farthest from its column's median, or NaN if it has none."""
     lows, highs = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
-    middles = lows / 2 + highs / 2
-    typical = np.nanmedian(np.where(np.isnan(middles).all(axis=0), 0, middles), axis=0)
-    return np.where(middles >= typical, highs, lows)
+    medians = np.nanmedian(np.where(np.isnan(lows).all(axis=0), 0, values), axis=0)
+    return np.where(lows / 2 + highs / 2 >= medians, highs, lows)

@@ -1,5 +1,6 @@
 """The report: one HTML file that needs nothing else."""
 
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -143,11 +144,14 @@ def _sections(charts: dict[str, list[Chart]]) -> list[Section]:
 
 
 def _draw(charts: Sequence[Chart]) -> list[Figure]:
-    """What is left of the budget when each chart has its least is shared evenly, and small ones pass theirs on."""
+    """What is left of the budget when each chart has its least is shared, and small ones pass theirs on."""
     budgets, room = {}, _VALUES - sum(chart.least_size for chart in charts)
-    for index, chart in enumerate(sorted(charts, key=lambda chart: chart.size - chart.least_size)):
-        share = min(chart.size - chart.least_size, room // (len(charts) - index))
-        budgets[chart], room = chart.least_size + share, room - share
+    # Equal shares would leave thousands of layers a few columns, and equal columns would starve the curves.
+    weights = {chart: math.isqrt(chart.rows) for chart in charts}
+    waiting = sum(weights.values())
+    for chart in sorted(charts, key=lambda chart: (chart.size - chart.least_size) / weights[chart]):
+        share = min(chart.size - chart.least_size, room * weights[chart] // waiting)
+        budgets[chart], room, waiting = chart.least_size + share, room - share, waiting - weights[chart]
     drawn = []
     for chart in charts:
         keys = [f"{label}/{stat}" for label, stat in chart.keys]

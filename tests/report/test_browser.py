@@ -187,7 +187,7 @@ def test_a_spike_shows_among_thousands_of_layers_and_a_click_follows_its_row(vis
     page = visit(written(tmp_path))
     (heatmap,), _ = plot(figure := card(page, "l2"))
     assert [row for row in heatmap["z"] if row != [0, 0]] == [[0, 4]]  # a zero leaves the scale logarithmic
-    assert "A row has the most extreme of 52" in figure.inner_text()
+    assert "A row has the most extreme of 48" in figure.inner_text()
     figure.locator(".nsewdrag").click(force=True, delay=20)
     playwright.expect(page.locator("#followed figure")).to_have_count(1)
 
@@ -202,7 +202,7 @@ def test_names_are_text_everywhere_in_a_sweep_whose_runs_can_be_hidden(visit, tm
     page = visit(written(tmp_path), height=2600)
     page.get_by_role("button", name=MARKUP[1]).first.click()
     assert [line["y"] for line in plot(card(page, f"Loss, {MARKUP[1]}"))[0][:2]] == [[3] * 4] * 2
-    assert page.locator(".incident .ytick").all_text_contents() == MARKUP
+    assert page.locator(".incident g.ytick").all_text_contents() == MARKUP
     assert page.locator(".finding b").first.inner_text() == MARKUP[0]
     assert page.locator("mark, i, [href='#x'], svg a, [src]").count() == 0
 

@@ -4,12 +4,15 @@ const shared = { range: null, hidden: new Set() };
 const cards = new Map(); // by element
 const isTouched = matchMedia("(pointer: coarse)");
 
-const watcher = new IntersectionObserver((entries) => {
-  for (const { target, isIntersecting } of entries) {
-    if (cards.has(target)) cards.get(target).isNear = isIntersecting;
-  }
-  drawStale();
-}, { rootMargin: "400px" });
+const watcher = new IntersectionObserver(
+  (entries) => {
+    for (const { target, isIntersecting } of entries) {
+      if (cards.has(target)) cards.get(target).isNear = isIntersecting;
+    }
+    drawStale();
+  },
+  { rootMargin: "400px" },
+);
 
 function addCard(element, figure) {
   const options = optionsOf(figure);
@@ -28,7 +31,9 @@ function addCard(element, figure) {
     });
     element.querySelector("figcaption").append(menu);
     if (figure.kind !== "ring" && options.length > 1) {
-      menu.after(Object.assign(document.createElement("span"), { className: "note", textContent: ` 1 of ${options.length}` }));
+      menu.after(
+        Object.assign(document.createElement("span"), { className: "note", textContent: ` 1 of ${options.length}` }),
+      );
     }
   }
   cards.set(element, card);
@@ -45,8 +50,12 @@ function removeCard(element) {
 function draw(card) {
   const { chart } = card;
   const view = {
-    range: shared.range ?? page.span, isZoomed: shared.range !== null, hidden: shared.hidden,
-    option: card.option, width: chart.clientWidth, height: chart.clientHeight,
+    range: shared.range ?? page.span,
+    isZoomed: shared.range !== null,
+    hidden: shared.hidden,
+    option: card.option,
+    width: chart.clientWidth,
+    height: chart.clientHeight,
   };
   const { data, layout, note, rows } = plotOf(card.figure, view);
   // A chart that can be dragged would catch the finger that scrolls the page.
@@ -54,10 +63,16 @@ function draw(card) {
   const isNew = !chart.data;
   Object.assign(card, { rows, isStale: false });
   card.element.querySelector(".thinned").textContent = note ?? "";
-  Plotly.react(chart, data, layout, { displayModeBar: false, doubleClick: false, showTips: false, showAxisDragHandles: false });
+  Plotly.react(chart, data, layout, {
+    displayModeBar: false,
+    doubleClick: false,
+    showTips: false,
+    showAxisDragHandles: false,
+  });
   if (!isNew) return;
   chart.on("plotly_relayout", (change) => {
-    if ("xaxis.range[0]" in change) setRange([Math.floor(change["xaxis.range[0]"]), Math.ceil(change["xaxis.range[1]"])]);
+    if ("xaxis.range[0]" in change)
+      setRange([Math.floor(change["xaxis.range[0]"]), Math.ceil(change["xaxis.range[1]"])]);
   });
   let pending;
   chart.on("plotly_doubleclick", () => {

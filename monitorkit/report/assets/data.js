@@ -46,7 +46,11 @@ function isWithin(name, layer) {
 // The figures of a layer and of its parts. A heatmap's row becomes a curve, which the runs share.
 function figuresAbout(layer) {
   const found = new Map();
+  // Bands hold their percentiles' curves already, but only curves can overlay runs.
+  const banded =
+    page.runs.length > 1 ? [] : page.figures.filter(({ kind }) => kind === "bands").flatMap(({ keys }) => keys);
   for (const [index, figure] of page.figures.entries()) {
+    if (figure.kind !== "bands" && banded.includes(figure.keys?.[0])) continue;
     for (const name of layersOf(figure).filter((name) => isWithin(name, layer))) {
       if (figure.kind !== "layers") {
         found.set(`${index} ${name}`, { ...figure, layer: name });

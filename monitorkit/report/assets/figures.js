@@ -1,9 +1,12 @@
 // Each kind of figure as Plotly's traces and layout. A `view` has the step range, the chosen option and the width.
 
 const LOG_SPAN = 100; // the ratio of highest to lowest value from which a scale is logarithmic
-const HEATMAP_ROWS = 120;
 const DASHES = ["solid", "dash", "dot"];
-const MARKS = { firing: ["triangle-down", "firing"], incident: ["diamond", "bad"], resume: ["triangle-right", "muted"] };
+const MARKS = {
+  firing: ["triangle-down", "firing"],
+  incident: ["diamond", "bad"],
+  resume: ["triangle-right", "muted"],
+};
 
 function shade(name) {
   return getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
@@ -20,6 +23,15 @@ function label(text, most = 100) {
   return short.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 }
 
+// Cuts the leading words of a dotted name to their initials, so that its indices stay: m.l.4.mlp.experts.8.
+function abbreviated(name, most) {
+  const parts = name.split(".");
+  for (let index = 0; index < parts.length - 1 && parts.join(".").length > most; index++) {
+    if (!/^\d*$/.test(parts[index])) parts[index] = parts[index][0];
+  }
+  return label(parts.join("."), most);
+}
+
 function number(value, digits = 4) {
   const rounded = Number(value.toPrecision(digits));
   return rounded && (Math.abs(rounded) >= 1e6 || Math.abs(rounded) < 1e-3) ? rounded.toExponential() : String(rounded);
@@ -32,8 +44,14 @@ function isWide(range) {
 // Marks have a strip of their own above the data, where they hide nothing and need no place on a log scale.
 function stripTrace(name, steps, texts, symbol, color, height) {
   return {
-    name, x: steps, y: steps.map(() => height), yaxis: "y2", text: texts.map((text) => label(text)),
-    mode: "markers", marker: { symbol, color, size: 7 }, hovertemplate: "%{text}<br>step %{x}<extra></extra>",
+    name,
+    x: steps,
+    y: steps.map(() => height),
+    yaxis: "y2",
+    text: texts.map((text) => label(text)),
+    mode: "markers",
+    marker: { symbol, color, size: 7 },
+    hovertemplate: "%{text}<br>step %{x}<extra></extra>",
   };
 }
 
@@ -68,12 +86,23 @@ function lineTraces(line, name, style) {
   // A line cannot show a point that has no finite neighbour.
   const sizes = y.map((_, index) => ((y[index - 1] ?? y[index + 1] ?? null) === null ? 5 : 0));
   const trace = {
-    x, y, name: label(name), mode: sizes.some(Boolean) ? "lines+markers" : "lines",
-    line: { width: 1.5, ...style }, marker: { size: sizes, opacity: 1, line: { width: 0 } },
+    x,
+    y,
+    name: label(name),
+    mode: sizes.some(Boolean) ? "lines+markers" : "lines",
+    line: { width: 1.5, ...style },
+    marker: { size: sizes, opacity: 1, line: { width: 0 } },
     hovertemplate: "%{fullData.name}<br>step %{x}: %{y:.5~g}<extra></extra>",
   };
   const bad = x.filter((_, index) => y[index] === null);
-  const crosses = stripTrace("not finite", bad, bad.map(() => `${name}: not finite`), "x", shade("bad"), 0.25);
+  const crosses = stripTrace(
+    "not finite",
+    bad,
+    bad.map(() => `${name}: not finite`),
+    "x",
+    shade("bad"),
+    0.25,
+  );
   return bad.length ? [trace, crosses] : [trace];
 }
 
@@ -95,7 +124,7 @@ function fittedAxis(traces, [from, to]) {
 
 function poolingNote(parts, what = "the most extreme") {
   const most = Math.max(...parts.map((part) => part.pooled ?? 1));
-  return most > 1 ? `Each value is ${what} of up to ${most.toLocaleString("en")} readings.` : "";
+  return most > 1 ? `Each value is ${what} of up to ${most.toLocaleString("en")} readings from its step on.` : "";
 }
 
 function curves(figure, view) {
@@ -129,99 +158,15 @@ function bands(figure, view) {
 function histogram(figure, view) {
   const [low, high, ...counts] = unpack(figure.rows[namesOf(figure).indexOf(view.option)]);
   const trace = {
-    type: "bar", x: counts.map((_, bin) => low + ((high - low) * (bin + 0.5)) / counts.length), y: counts,
+    type: "bar",
+    x: counts.map((_, bin) => low + ((high - low) * (bin + 0.5)) / counts.length),
+    y: counts,
     marker: { color: runStyle(figure.runs[0]).color, line: { width: 0 } },
     hovertemplate: "%{y} near %{x:.3~g}<extra></extra>",
   };
-  const layout = { xaxis: { title: { text: "value" }, fixedrange: true }, yaxis: { type: "log", dtick: 1 }, bargap: 0.1 };
+  const yaxis = { type: "log", dtick: 1, range: [-0.3, Math.log10(Math.max(1, extent(counts)?.[1] ?? 1)) + 0.1] };
+  const layout = { xaxis: { title: { text: "value" }, fixedrange: true }, yaxis, bargap: 0.1 };
   return { data: [trace], layout, isOverSteps: false };
-}
-
-// A scale maps a value to a colour's coordinate, and says which of two values a pooled cell keeps.
-function fittedScale(grid, columns) {
-  const inside = [];
-  for (let row = 0; row < namesOf(grid).length; row++) {
-    const values = rowOf(grid, row);
-    for (const own of columns) for (const column of own) inside.push(values[column]);
-  }
-  const range = extent(inside.filter((value) => value !== 0));
-  // On a log scale, zeros take the lowest colour.
-  const place = isWide(range) ? (value) => Math.log10(Math.max(value, range[0])) : (value) => value;
-  const middle = place(median(inside));
-  const style = { colorscale: "Viridis", colorbar: {} };
-  if (isWide(range)) {
-    const [low, high] = [Math.ceil(place(range[0])), Math.floor(place(range[1]))];
-    const gap = Math.ceil((high - low + 1) / 6);
-    const tickvals = Array.from({ length: Math.floor((high - low) / gap) + 1 }, (_, index) => low + index * gap);
-    style.colorbar = { tickvals, ticktext: tickvals.map((power) => number(10 ** power)) };
-  }
-  return { place, oddness: (value) => (value === Infinity ? value : Math.abs(place(value) - middle)), style };
-}
-
-// For ratios, of which 1 is usual. Colours are fixed, so that a calm picture looks calm.
-function ratioScale(most) {
-  const place = (value) => Math.log(Math.min(Math.max(value, 1 / most), most)) / Math.log(most);
-  const style = {
-    zmin: -1, zmax: 1, colorscale: [[0, shade("low")], [0.5, shade("even")], [1, shade("high")]],
-    colorbar: { tickvals: [-1, 0, 1], ticktext: [`≤ 1/${most}`, "1", `≥ ${most}`] },
-  };
-  return { place, oddness: (value) => (value === Infinity ? value : Math.abs(place(value))), style };
-}
-
-function heatmap(grid, view, scaleOf) {
-  const names = namesOf(grid);
-  const size = Math.ceil(names.length / HEATMAP_ROWS);
-  const rows = Array.from({ length: Math.ceil(names.length / size) }, (_, row) =>
-    Array.from({ length: Math.min(size, names.length - row * size) }, (_, index) => row * size + index));
-  const columns = buckets(grid.steps, view.range, Math.max(view.width / 4, 60));
-  // A range inside one bin of steps still shows that bin.
-  const before = grid.steps.findLastIndex((step) => step <= view.range[0]);
-  if (!columns.length && before >= 0 && before < grid.steps.length - 1) columns.push([before], [before + 1]);
-  const scale = scaleOf(grid, columns);
-  const cells = pool(grid, rows, columns, scale.oddness);
-
-  const titles = rows.map((own) => names[own[0]] + (own.length > 1 ? ` +${own.length - 1}` : ""));
-  const each = (convert) => cells.map((values, row) => values.map((value) => convert(value, row)));
-  const base = {
-    type: "heatmap", x: columns.map((own) => grid.steps[own[0]]), y: [...rows.keys()], hoverongaps: false,
-    text: each((value, row) => `${label(titles[row])}: ${Number.isFinite(value) ? number(value) : "not finite"}`),
-    hovertemplate: "%{text}<br>step %{x}<extra></extra>",
-  };
-  const colorbar = { thickness: 8, outlinewidth: 0, exponentformat: "e", len: 0.9, y: 0.45, xpad: 4, ...scale.style.colorbar };
-  const data = [{ ...base, ...scale.style, colorbar, z: each((value) => (Number.isFinite(value) ? scale.place(value) : null)) }];
-  if (cells.some((values) => values.includes(Infinity))) {
-    const red = { colorscale: [[0, shade("bad")], [1, shade("bad")]], showscale: false };
-    data.push({ ...base, ...red, z: each((value) => (value === Infinity ? 1 : null)) });
-  }
-  const tickvals = base.y.filter((row) => row % Math.ceil(rows.length / (view.height / 20)) === 0);
-  const ticktext = tickvals.map((row) => label(titles[row], Math.round(view.width / 20)));
-  const yaxis = { tickvals, ticktext, range: [rows.length - 0.5, -0.5], showgrid: false };
-  const pooled = (grid.pooled ?? 1) * Math.max(1, ...columns.map((own) => own.length));
-  const rowNote = size > 1 ? ` A row has the most extreme of ${size}.` : "";
-  return { data, layout: { yaxis, xaxis: { showgrid: false } }, pooled, rowNote, rows: rows.map((own) => names[own[0]]) };
-}
-
-function layers(figure, view) {
-  const drawn = heatmap(figure.grid, view, fittedScale);
-  return { ...drawn, note: poolingNote([drawn]) + drawn.rowNote };
-}
-
-function experts(figure, view) {
-  const drawn = heatmap(figure.grid, view, () => ratioScale(4));
-  return { ...drawn, rows: null, note: poolingNote([figure.grid], "from the sum") + drawn.rowNote };
-}
-
-// It has steps of its own: the last ones before the incident.
-function ring(figure, view) {
-  const grid = figure.views.find(({ name }) => name === view.option);
-  const range = [grid.steps[0] - 0.5, grid.steps.at(-1) + 0.5];
-  const { data, layout } = heatmap(grid, { ...view, range }, () => ratioScale(10));
-  if (grid.origin !== null) {
-    const marker = { symbol: "circle-open", size: 15, color: shade("text"), line: { width: 2 } };
-    data.push({ name: "origin", x: [figure.step], y: [grid.origin], mode: "markers", marker, cliponaxis: false, hoverinfo: "skip" });
-  }
-  const note = namesOf(grid).some((name) => / \+\d+$/.test(name)) ? "A row named with +2 has the largest of 3 layers." : "";
-  return { data, layout: { ...layout, xaxis: { range, fixedrange: true, showgrid: false } }, isOverSteps: false, note };
 }
 
 const KINDS = { curves, bands, histogram, layers, experts, ring };
@@ -236,7 +181,10 @@ function theme() {
   const axis = { automargin: true, gridcolor: shade("grid"), zeroline: false, exponentformat: "e" };
   return {
     font: { family: "system-ui, sans-serif", size: 11, color: shade("muted") },
-    paper_bgcolor: shade("card"), plot_bgcolor: shade("card"), showlegend: false, hovermode: "closest",
+    paper_bgcolor: shade("card"),
+    plot_bgcolor: shade("card"),
+    showlegend: false,
+    hovermode: "closest",
     margin: { l: 44, r: 10, t: 4, b: 32 },
     hoverlabel: { bgcolor: shade("card"), bordercolor: shade("border"), font: { color: shade("text") } },
     xaxis: { ...axis, title: { text: "step", standoff: 4 } },

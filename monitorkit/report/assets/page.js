@@ -4,8 +4,9 @@ const FOLLOWED_CHARTS = 60;
 const SUGGESTIONS = 50;
 const [from, to, search, followed] = ["from", "to", "layer", "followed"].map((id) => document.getElementById(id));
 const tableRows = [...document.querySelectorAll("#tables tr")].filter((row) => row.querySelector("td"));
-const layerNames = [...new Set([...page.figures.flatMap(layersOf), ...tableRows.map((row) => row.cells[0].textContent)])]
-  .filter((name) => name !== "total");
+const layerNames = [
+  ...new Set([...page.figures.flatMap(layersOf), ...tableRows.map((row) => row.cells[0].textContent)]),
+].filter((name) => name !== "total");
 
 function setRange(range) {
   shared.range = range;
@@ -38,7 +39,7 @@ function layerFor(text) {
   const isKnown = (layer) => layerNames.some((name) => isWithin(name, layer));
   if (isKnown(text)) return text;
   const matches = matching(text);
-  const endings = matches.filter((name) => name.endsWith(`.${text}`));
+  const endings = matches.filter((name) => name.endsWith(text.startsWith(".") ? text : `.${text}`));
   if (endings.length === 1) return endings[0];
   if (matches.length) return matches.length === 1 ? matches[0] : null;
   const parts = text.split(".");
@@ -51,7 +52,7 @@ function cardFor(figure) {
   const whose = page.runs.length > 1 && figure.runs.length === 1 ? `${page.runs[figure.runs[0]].name}. ` : "";
   element.querySelector("h3").textContent = `${figure.title}, ${figure.layer}`;
   element.querySelector(".reading").textContent = whose + figure.reading;
-  element.querySelector("code").textContent = figure.keys[0];
+  element.querySelector("code").textContent = figure.keys.length > 3 ? `${figure.keys[0]}, …` : figure.keys.join(", ");
   addCard(element, figure);
   return element;
 }
@@ -70,7 +71,11 @@ function tablesAbout(layer) {
 }
 
 function followButton(name) {
-  const button = Object.assign(document.createElement("button"), { type: "button", className: "link", textContent: name });
+  const button = Object.assign(document.createElement("button"), {
+    type: "button",
+    className: "link",
+    textContent: name,
+  });
   button.dataset.follow = name;
   return button;
 }
@@ -80,8 +85,10 @@ function describe(text, layer, charts, matches) {
     const rest = matches > SUGGESTIONS ? ` These are the first ${SUGGESTIONS}.` : "";
     return matches ? `${matches} layers match.${rest}` : "No monitor with a chart or a table has such a layer.";
   }
-  const instead = layer !== text && !layer.toLowerCase().includes(text.toLowerCase()) ? `Nothing has ${text} by itself. ` : "";
-  const rest = charts > FOLLOWED_CHARTS ? ` Not shown: ${charts - FOLLOWED_CHARTS} more charts. Search for one of its parts.` : "";
+  const instead =
+    layer !== text && !layer.toLowerCase().includes(text.toLowerCase()) ? `Nothing has ${text} by itself. ` : "";
+  const rest =
+    charts > FOLLOWED_CHARTS ? ` Not shown: ${charts - FOLLOWED_CHARTS} more charts. Search for one of its parts.` : "";
   return `${instead}All that was recorded of this layer and its parts.${rest}`;
 }
 
@@ -150,8 +157,10 @@ matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
 new ResizeObserver(redraw).observe(document.querySelector("header"));
 addEventListener("beforeprint", () => cards.forEach((card) => card.isStale && draw(card)));
 
-for (const element of document.querySelectorAll("[data-figure]")) addCard(element, page.figures[element.dataset.figure]);
+for (const element of document.querySelectorAll("[data-figure]"))
+  addCard(element, page.figures[element.dataset.figure]);
 // A finding may name a layer of which there is no chart.
-for (const button of document.querySelectorAll(".link[data-follow]")) button.disabled = layerFor(button.dataset.follow) === null;
+for (const button of document.querySelectorAll(".link[data-follow]"))
+  button.disabled = layerFor(button.dataset.follow) === null;
 paintSwatches();
 suggest();
