@@ -164,7 +164,7 @@ class GAN(Patient):
         fake, ones = self.generator(torch.randn(SAMPLES, 8)), torch.ones(SAMPLES, 1)
         to_fool = fake.detach() if self.detaches else fake
         turns = [(torch.cat([batch[0], fake.detach()]), torch.cat([ones, 0 * ones])), (to_fool, ones)]
-        for optimizer, (samples, labels) in zip(self.optimizers(), turns, strict=True):  # type: ignore[arg-type]
+        for optimizer, (samples, labels) in zip(self.optimizers(), turns, strict=True):
             if self.clears:
                 optimizer.zero_grad()
             self.manual_backward(F.binary_cross_entropy_with_logits(self.net(samples), labels))

@@ -128,7 +128,7 @@ def fit(module: LightningModule, callbacks: Sequence[Callback], steps: int, data
     fit_on(module, callbacks, [data] * steps, **options)
 
 
-def fit_on(module: LightningModule, callbacks: Sequence[Callback], batches: Sequence[Any], **options: Any) -> None:
+def fit_on(module: LightningModule, callbacks: Sequence[Callback], batches: Any, **options: Any) -> None:
     with tempfile.TemporaryDirectory() as folder:
         quiet: dict[str, Any] = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         quiet |= {"accelerator": DEVICE.type, "max_epochs": 1}
@@ -139,7 +139,7 @@ def fit_on(module: LightningModule, callbacks: Sequence[Callback], batches: Sequ
             enable_model_summary=False,
             **quiet | options,
         )
-        trainer.fit(module, DataLoader(batches, batch_size=None))  # type: ignore[arg-type]
+        trainer.fit(module, batches if isinstance(batches, DataLoader) else DataLoader(batches, batch_size=None))
 
 
 class _Shuffle(Callback):
