@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     from monitorkit.diagnose.offline import replay
     from monitorkit.errors import ConfigError, MonitorError
     from monitorkit.loops.lightning import MonitorOrchestrator
+    from monitorkit.loops.plain import attach
+    from monitorkit.loops.transformers import TransformersCallback as TransformersCallback
     from monitorkit.report.findings import findings
     from monitorkit.report.load import load
     from monitorkit.sinks.base import Sink
@@ -20,6 +22,7 @@ __all__ = [
     "MonitorOrchestrator",
     "Sink",
     "Source",
+    "attach",
     "findings",
     "load",
     "replay",
@@ -33,6 +36,8 @@ _MODULES = {
     "MonitorOrchestrator": "loops.lightning",
     "Sink": "sinks.base",
     "Source": "sources.base",
+    "TransformersCallback": "loops.transformers",  # not in `__all__`, since transformers is optional
+    "attach": "loops.plain",
     "findings": "report.findings",
     "load": "report.load",
     "replay": "diagnose.offline",

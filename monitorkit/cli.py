@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import json
 import os
 import sys
 import warnings
@@ -67,6 +68,13 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: stdout")
     export.set_defaults(run=_export)
 
+    inspect = commands.add_parser("inspect", help="show a checkpoint's weights, or what changed between two")
+    inspect.add_argument("first", type=Path, metavar="CKPT", help="a Lightning, torch or safetensors file")
+    inspect.add_argument("second", type=Path, nargs="?", metavar="CKPT", help="a later one, to compare with")
+    inspect.add_argument("--top", type=int, default=40, metavar="N", help="the rows to show; default: %(default)s")
+    inspect.add_argument("--json", action="store_true", help="as an object, with every tensor")
+    inspect.set_defaults(run=_inspect)
+
     workspace = commands.add_parser("workspace", help="save a W&B view that lays out a run's monitors")
     workspace.add_argument("dir", type=Path, metavar="DIR", help=_DIR)
     workspace.add_argument("--entity", default=os.getenv("WANDB_ENTITY"), help="default: $WANDB_ENTITY")
@@ -111,6 +119,15 @@ def _export(args: argparse.Namespace) -> None:
     from monitorkit.report.export import export
 
     export(args.dirs, args.output)
+
+
+def _inspect(args: argparse.Namespace) -> None:
+    from monitorkit.diagnose import checkpoints
+
+    if args.top < 1:
+        raise ValueError("--top takes a positive number.")
+    found = checkpoints.compare(args.first, args.second) if args.second else checkpoints.inspect(args.first)
+    print(json.dumps(found._asdict(), indent=2) if args.json else checkpoints.as_text(found, args.top))
 
 
 def _workspace(args: argparse.Namespace) -> None:

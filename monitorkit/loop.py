@@ -18,11 +18,13 @@ class Rerun(NamedTuple):
         forward: Takes a batch, and gives the loss or, where the loop cannot see that, the model's output.
         precision: The context to call it in, such as autocast.
         batch_idx: The micro-batch's index in its epoch.
+        owners: Objects besides the model whose attributes `forward` may change.
     """
 
     forward: Callable[[Any], Any]
     precision: Callable[[], AbstractContextManager[Any]] = nullcontext
     batch_idx: int | None = None
+    owners: tuple[object, ...] = ()
 
 
 class Loop:
@@ -35,7 +37,9 @@ class Loop:
         scaler: Its `GradScaler`.
         is_manual: The model's code calls backward and the optimizers, as it likes.
         is_evaluating: The model is being evaluated between two steps, which the loop has no hooks for.
-        starts_early: A batch starts as the last step ends, before the scheduler has set its rate.
+        is_told_late: It learns of a backward pass only afterwards, with a loss that has no scale.
+        has_metrics: It sees what the model logs.
+        hooks: Those that it calls, if not all.
         reruns_loss: Its `rerun` reaches the loss, and not only the model's output.
         owns_gradients: The name of a library, such as DeepSpeed, that keeps the gradients and the step to itself.
     """
@@ -48,7 +52,9 @@ class Loop:
     is_manual = False
     is_evaluating = False
     reruns_loss = True
-    starts_early = False
+    is_told_late = False
+    has_metrics = True
+    hooks: Collection[str] | None = None
     owns_gradients: str | None = None
 
     def __init__(self, model: nn.Module) -> None:

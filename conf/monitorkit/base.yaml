@@ -18,3 +18,9 @@ callbacks:
     save_batch: false
     save_weights: false
     sinks: []
+
+# This reaches a Trainer even in an app that never instantiates `cfg.callbacks`.
+hydra:
+  callbacks:
+    monitorkit:
+      _target_: monitorkit.loops.hydra_job.OfferMonitors

@@ -1,13 +1,13 @@
 # @package monitors.grad_rms_vs_eps
-# Each layer's gradient RMS over Adam's epsilon; warns when it stays below 1.
+# Each layer's gradient RMS over Adam's epsilon; warns when it stays far below 1.
 defaults: [/monitorkit/base]
 source: grad
 stats: [rms/eps]
 when:
   stat: rms/eps
-  below: 1
+  below: 0.03
   patience: 3
-  hint: "The gradients have fallen to Adam's epsilon, so this layer's updates vanish. Use a smaller epsilon."
+  hint: "The gradients have fallen far below Adam's epsilon, so this layer's updates vanish. Use a smaller epsilon."
 then: [warn]
 hook: on_before_optimizer_step
 group_by: [module]

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hydra.core.hydra_config import HydraConfig
 from hydra.utils import instantiate
 
 from monitorkit.catalog import ACTIONS, DESTINATIONS, ROLES, SOURCES, find_source
@@ -151,6 +152,8 @@ _OPTIONS: dict[str, Parser[Any]] = {
 def parse_config(monitors: object, raw_options: Mapping[str, Any]) -> Config:
     faults: list[Fault] = []
     options = Options(**values.parse_fields(raw_options, _OPTIONS, "callbacks.monitorkit", faults))
+    if options.dir is None and HydraConfig.initialized():
+        options = replace(options, dir=Path(HydraConfig.get().runtime.output_dir, "monitorkit"))
     specs = _parse_monitors(monitors, options, faults)
     return Config(tuple(specs), options, tuple(faults))
 

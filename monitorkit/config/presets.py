@@ -13,8 +13,9 @@ from monitorkit.errors import ConfigError, Fault, suggest
 from monitorkit.paths import CONF_DIR
 
 
-def compose_presets(names: Sequence[str], overrides: Sequence[str]) -> dict[str, Any]:
+def compose_presets(names: str | Sequence[str], overrides: str | Sequence[str]) -> dict[str, Any]:
     """The arguments of the orchestrator that `+monitorkit=[names]` and the overrides describe."""
+    names, overrides = ([x] if isinstance(x, str) else x for x in (names, overrides))
     known = sorted(file.stem for file in (CONF_DIR / "monitorkit").glob("*.yaml"))
     if faults := [Fault("preset", name, f"unknown. {suggest(name, known)}") for name in names if name not in known]:
         raise ConfigError.listing(faults)

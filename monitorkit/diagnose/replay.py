@@ -42,7 +42,7 @@ class Replay:
 
     @contextmanager
     def sandbox(self, guard: WriteGuard) -> Iterator[None]:
-        with self.quietly(), sandbox(self.model, self.generators.device, guard):
+        with self.quietly(), sandbox(self.model, self.generators.device, guard, self.rerun.owners):
             for module, is_training in self.modes:
                 module.training = is_training
             with torch.no_grad():

@@ -85,7 +85,7 @@ class WriteGuard(compat.TorchDispatchMode):
 
 
 @contextmanager
-def sandbox(model: nn.Module, device: torch.device, guard: WriteGuard) -> Iterator[None]:
+def sandbox(model: nn.Module, device: torch.device, guard: WriteGuard, owners: Sequence[object] = ()) -> Iterator[None]:
     """Puts back the modules' attributes, buffers and gradients, the generators, and what `guard` has seen written.
 
     Within it the parameters are stand-ins that share the weights' memory but none of their hooks, such as DDP's.
@@ -93,8 +93,8 @@ def sandbox(model: nn.Module, device: torch.device, guard: WriteGuard) -> Iterat
     with ExitStack() as undo:
         undo.enter_context(torch.inference_mode(False))
         undo.callback(Generators.now(device).restore)
-        for module in model.modules():
-            _remember(vars(module), undo.callback)
+        for owner in (*model.modules(), *owners):
+            _remember(vars(owner), undo.callback)
         for buffer in (x.data for x in model.buffers() if not is_lazy(x) and not x.is_inference()):
             undo.callback(buffer.copy_, buffer.clone())  # batch norm's op does not declare its writes
         for parameter in model.parameters():

@@ -1,7 +1,5 @@
-"""What a plan will read and log on the model as it stands: checked against the limits, and in print."""
+"""What a plan will read and log on the model as it stands, checked against the limits."""
 
-import re
-import textwrap
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -9,24 +7,18 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 from torch.optim import LBFGS
 
-from monitorkit.config.rule import RuleSpec
 from monitorkit.config.spec import Config, MonitorSpec, Options
-from monitorkit.distributed.exchange import bytes_exchanged
 from monitorkit.distributed.planning import distribute
-from monitorkit.errors import ConfigError, Fault, abridge, plural
+from monitorkit.errors import ConfigError, Fault, abridge, in_bytes
 from monitorkit.kernels.choice import why_not_triton
 from monitorkit.plan.compile import compile_plan
 from monitorkit.plan.job import BLAME, Job, Plan, Read
 from monitorkit.plan.layers import Inventory, Layer, tensors_of
 from monitorkit.sources.base import Sources
-from monitorkit.stats.catalog import FEATURE_CAP_MIB
 from monitorkit.stats.distribution import BUCKETS
 
 MOST_SKETCHES = 8192  # 2 GiB
 MOST_READINGS = 1 << 27  # in one monitor's histories: 1 GiB
-_WIDTH = 110
-_MOST_UNFOLDED = 24
-_ROUNDING = "Inside compiled code, activation monitors change what is fused on due steps, and so may change rounding."
 
 
 @dataclass(frozen=True)
@@ -54,6 +46,10 @@ def checked_plan(
     if reason:
         plan.why_no_autopsy = reason
         plan.notes.append(f"Incidents are written without an autopsy: {reason}.")
+    elif wants_autopsy and not sources.loop.reruns_loss:
+        plan.remarks.append(
+            "An autopsy can replay only the model's own call. To cover the loss as well, give `attach` a `step`."
+        )
     if config.options.save_weights and not wants_autopsy:
         faults.append(Fault("callbacks.monitorkit.save_weights", True, "needs a rule with `then: autopsy`"))
     elif config.options.save_weights:
@@ -63,6 +59,7 @@ def checked_plan(
         faults.append(Fault("callbacks.monitorkit.backend", plan.backend, reason))
     planned = {job.spec.name: job for job in plan.jobs}
     plan.jobs = [job for job in plan.jobs if job.hook.stage is None or job.hook.stage in stages]
+    _keep_what_is_offered(plan, planned, sources, faults)
     running = {job.spec.name for job in plan.jobs}
     plan.idle = [name for name in planned if name not in running]
     distribute(plan, sources.topology, faults)
@@ -80,6 +77,24 @@ def checked_plan(
         raise ConfigError.listing(faults)
     plan.notes += map(str, faults)  # a run that is under way goes on with what is left
     return plan, outlooks
+
+
+def _keep_what_is_offered(plan: Plan, planned: Collection[str], sources: Sources, faults: list[Fault]) -> None:
+    """A monitor that has nothing left to read in this loop is a fault."""
+    if (hooks := sources.loop.hooks) is None:
+        return
+    specs = {job.spec.name: job.spec for job in plan.jobs}
+    plan.jobs = [job for job in plan.jobs if job.hook.name in hooks]
+    running = {job.spec.name for job in plan.jobs}
+    for name in planned:
+        spec = specs.get(name)
+        if spec is None or name not in running:
+            problem = f"this loop has no evaluation stages, and only these hooks: {', '.join(hooks)}"
+            faults.append(Fault(f"monitors.{name}", list(spec.hook) if spec else "its stage", problem))
+        elif reason := sources[spec.source].why_unavailable():
+            faults.append(Fault(spec.path("source"), spec.source, reason))
+        elif lacking := [hook for hook in spec.hook if hook not in hooks]:
+            plan.remarks.append(f"{name} is not read at {', '.join(lacking)}, which this loop does not have.")
 
 
 def _without_autopsy(spec: MonitorSpec) -> MonitorSpec:
@@ -111,9 +126,9 @@ def _survey(plan: Plan, sources: Sources) -> list[Outlook]:
             kept |= tensors if source.keeps_weights else {}
         held = []
         if size := sum(tensor.numel() * max(4, tensor.element_size()) for tensor in copied.values()):
-            held.append(f"a snapshot of {_size(size)} during a due step")
+            held.append(f"a snapshot of {in_bytes(size)} during a due step")
         if size := sum(tensor.numel() * tensor.element_size() for tensor in kept.values()):
-            held.append(f"a reference copy of {_size(size)} on the {'host' if job.spec.offload else 'device'}")
+            held.append(f"a reference copy of {in_bytes(size)} on the {'host' if job.spec.offload else 'device'}")
         own = found[job.own_key]
         outlooks.append(Outlook(job, [layer.name for layer in own], _keys(job, own), bytes_read, held))
         plan.remarks += sources[job.spec.source].notes(job)
@@ -151,7 +166,7 @@ def _check_memory(plan: Plan, faults: list[Fault]) -> None:
         ((name, count),) = sketches.most_common(1)
         spec = next(job.spec for job in plan.jobs if job.spec.name == name)
         problem = (
-            f"percentiles and histograms would need {total:,} sketches of {_size(BUCKETS * 8)}, "
+            f"percentiles and histograms would need {total:,} sketches of {in_bytes(BUCKETS * 8)}, "
             f"{count:,} of them here, and the limit is {MOST_SKETCHES:,}. "
             "Choose a coarser group_by, or narrow the layers."
         )
@@ -194,121 +209,3 @@ def _check_keys(outlooks: Sequence[Outlook], options: Options, faults: list[Faul
             "Narrow their layers, choose a coarser group_by, send them `to: file`, or raise the limit."
         )
         faults.append(Fault("callbacks.monitorkit.max_keys", options.max_keys, problem))
-
-
-def headline(plan: Plan, outlooks: Sequence[Outlook]) -> str:
-    """A line for start-up."""
-    names = list(dict.fromkeys(outlook.job.spec.name for outlook in outlooks))
-    idle = f" (made for other stages: {', '.join(plan.idle)})" if plan.idle else ""
-    if not names:
-        return f"No monitors are on{idle}."
-    keys = sum(len(outlook.keys) for outlook in outlooks if "charts" in outlook.job.spec.to)
-    return f"{plural(len(names), 'monitor')}, {plural(keys, 'chart key')}: {', '.join(names)}{idle}"
-
-
-def describe_plan(plan: Plan, outlooks: Sequence[Outlook]) -> str:
-    """The dispatch table, then each job's layers and keys."""
-    rows = [("hook", "monitor", "source", "layers", "frequency", "keys", "bytes read")]
-    details = []
-    for outlook in outlooks:
-        job, layers, keys = outlook.job, outlook.layers, outlook.keys
-        tapped = bool(job.spec.stage)
-        hook = (
-            f"{job.hook.stage} {'backward' if job.spec.source_info.is_gradient else 'forward'}"
-            if tapped
-            else job.hook.name
-        )
-        size = "by batch" if tapped else _size(outlook.bytes_read)
-        rows.append((hook, job.label, job.spec.source, f"{len(layers):,}", _frequency(job), f"{len(keys):,}", size))
-        details += ["", f"{job.label} at {hook}", _listing("layers", layers), _listing("keys", keys)]
-        details += [_listing("rule", [_rule(job.spec.rule)])] if job.spec.rule else []
-        if job.exchanged:
-            sent = bytes_exchanged(job)
-            details.append(
-                _listing("sends", ["a summary per channel or expert" if sent is None else f"{_size(sent)} per rank"])
-            )
-        details += [_listing("holds", held)] if (held := _memory(job) + outlook.copies) else []
-    notes = [
-        *plan.notes,
-        *dict.fromkeys(plan.remarks),
-        *([_ROUNDING] if any(outlook.job.spec.stage for outlook in outlooks) else []),
-    ]
-    notes += [f"Each autopsy saves {_size(plan.weights_saved)} of weights."] if plan.weights_saved else []
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([headline(plan, outlooks), "", *table, *details, *(f"\nNote: {note}" for note in notes)])
-
-
-def _rule(rule: RuleSpec) -> str:
-    bounds = [
-        f"{side} {bound:g}" for side, bound in (("above", rule.above), ("below", rule.below)) if bound is not None
-    ]
-    bounds += [f"{rule.drift:g} or more from its first reading"] if rule.drift and len(bounds) < 2 else []
-    armed = f" from step {rule.after:,}" if rule.after else ""
-    return f"{' and '.join(rule.then) or 'count'} when {rule.stat} is {' or '.join([*bounds, 'not finite'])}{armed}"
-
-
-def _memory(job: Job) -> list[str]:
-    held = []
-    for read in job.reads.values():
-        if read.per_call:
-            held.append("a ring of the last 50 steps, with a row for each call or tensor")
-        elif read.probe.kind == "features":
-            held.append(f"up to {FEATURE_CAP_MIB} MiB of features")
-        elif read.probe.kind == "values":
-            held.append(f"a sorted copy of each {read.probe.source} that it reads")
-        elif "sketch" in read.fields:
-            held.append(f"{_size(len(job.groups) * BUCKETS * 8)} of {read.probe.source} sketches")
-    return held
-
-
-def _listing(title: str, names: Sequence[str]) -> str:
-    indent = f"  {title}:".ljust(10)
-    return textwrap.fill(
-        ", ".join(_folded(names) if len(names) > _MOST_UNFOLDED else names) or "none",
-        _WIDTH,
-        initial_indent=indent,
-        subsequent_indent=" " * len(indent),
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-
-
-def _folded(names: Sequence[str]) -> list[str]:
-    """Names that differ only in their first number, as one: `h.{0..11}.weight`."""
-    families: dict[tuple[str, str], list[int]] = {}
-    for name in names:
-        match = re.fullmatch(r"(.*?[./])(0|[1-9]\d*)(\..*|)", name)
-        head, number, tail = match.groups() if match else (name, None, "")
-        families.setdefault((head, tail), []).extend([int(number)] if number else [])
-    folded = []
-    for (head, tail), numbers in families.items():
-        if len(numbers) > 2 and numbers == list(range(numbers[0], numbers[-1] + 1)):
-            folded.append(f"{head}{{{numbers[0]}..{numbers[-1]}}}{tail}")
-        else:
-            folded += [f"{head}{number}{tail}" for number in numbers] or [head]
-    return folded
-
-
-def _frequency(job: Job) -> str:
-    spec, unit = job.spec, job.hook.clock
-    if unit == "once":
-        return "each call"
-    parts = [f"every {unit}" if spec.every == 1 else f"every {spec.every:,} {unit}s"]
-    if spec.start:
-        parts.append(f"from {spec.start:,}")
-    if spec.stop is not None:
-        parts.append(f"before {spec.stop:,}")
-    if spec.over != "step":
-        parts.append(f"reported per {spec.over}{' steps' * isinstance(spec.over, int)}")
-    elif spec.log_every != spec.every:
-        parts.append(f"logged every {spec.log_every:,}")
-    return ", ".join(parts)
-
-
-def _size(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.4g} {unit}"
-        count /= 1024
-    return f"{count:.4g} TiB"

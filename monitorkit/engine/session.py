@@ -14,7 +14,8 @@ from monitorkit.distributed.planning import distribute
 from monitorkit.engine.clock import Clock
 from monitorkit.engine.delivery import Delivery
 from monitorkit.engine.engine import Engine
-from monitorkit.engine.preflight import checked_plan, describe_plan, headline
+from monitorkit.engine.plan_text import describe_plan, headline
+from monitorkit.engine.preflight import checked_plan
 from monitorkit.errors import Fault
 from monitorkit.formats import CHECKPOINT_VERSION
 from monitorkit.hooks import HOOKS, Hook, hook_name

@@ -6,17 +6,19 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from hydra.core.hydra_config import HydraConfig
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
 from monitorkit.config.parse import parse_config
 from monitorkit.config.presets import compose_presets
+from monitorkit.config.spec import Options
 from monitorkit.engine.checkpoint import check_version
-from monitorkit.engine.preflight import checked_plan, describe_plan
+from monitorkit.engine.plan_text import describe_plan
+from monitorkit.engine.preflight import checked_plan
 from monitorkit.engine.session import Launch, Session
 from monitorkit.hooks import HOOKS, STAGES, Hook
 from monitorkit.loop import Loop
+from monitorkit.loops import entry_point
 from monitorkit.loops.trainer import TrainerLoop, sinks_of
 from monitorkit.messages import log
 from monitorkit.sinks.record import new_launch
@@ -31,6 +33,7 @@ class MonitorOrchestrator(Callback):
 
     Args:
         monitors: Each monitor's fields by its name, as a `DictConfig` or as plain dicts.
+        presets, overrides: Further monitors, as for `from_preset`, for a config that can only call a constructor.
         dir: Where launches keep their records. By default `monitorkit/` in the Hydra job's output folder, or else
             in `trainer.default_root_dir`.
         backend: The kernels that summarise tensors.
@@ -47,6 +50,8 @@ class MonitorOrchestrator(Callback):
         self,
         monitors: Mapping[str, Any] | None = None,
         *,
+        presets: Sequence[str] = (),
+        overrides: Sequence[str] = (),
         dir: str | os.PathLike[str] | None = None,
         backend: str = "auto",
         every: int = 10,
@@ -58,8 +63,7 @@ class MonitorOrchestrator(Callback):
         sinks: Sequence[Any] = (),
     ) -> None:
         _warn_of_old_standalone_lightning()
-        if dir is None and HydraConfig.initialized():
-            dir = Path(HydraConfig.get().runtime.output_dir, "monitorkit")
+        entry_point.note_own_monitors()
         options: dict[str, Any] = {
             "backend": backend,
             "every": every,
@@ -68,10 +72,14 @@ class MonitorOrchestrator(Callback):
             "dry_run": dry_run,
         }
         options |= {"dir": dir, "save_batch": save_batch, "save_weights": save_weights, "sinks": sinks}
+        if presets or overrides:
+            composed = compose_presets(presets or "base", [f"monitorkit.every={every}", *overrides])
+            monitors, options = {**composed.pop("monitors"), **(monitors or {})}, composed | _changed(options)
         self._config = parse_config(monitors, options)
         self._launch: Launch | None = None
         self._session: Session | None = None
         self._fit: Session | None = None
+        self.is_stand_in = False  # it was added through Lightning's entry point
 
     @classmethod
     def from_preset(
@@ -84,8 +92,7 @@ class MonitorOrchestrator(Callback):
             overrides: As on Hydra's command line, for example `["+monitors=[weight_stats]", "monitorkit.every=5"]`.
             **options: The keyword arguments of the constructor.
         """
-        presets, overrides = ([x] if isinstance(x, str) else x for x in (preset, overrides))
-        return cls(**compose_presets(presets, overrides) | options)
+        return cls(**compose_presets(preset, overrides) | options)
 
     @property
     def run_dir(self) -> Path | None:
@@ -106,6 +113,9 @@ class MonitorOrchestrator(Callback):
         return (self._launch.channels if self._launch else ChannelStore()).get(monitor, stage)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        others = (x for x in trainer.callbacks if isinstance(x, MonitorOrchestrator) and not x.is_stand_in)  # type: ignore[attr-defined]
+        if self.is_stand_in and any(others):
+            return
         # Testing after a fit adds to the fit's record; a new fit is a new launch.
         if self._launch is None or stage == "fit":
             self._launch = Launch(trainer.strategy.broadcast(new_launch(self._root(trainer))), self._config.monitors)
@@ -120,6 +130,10 @@ class MonitorOrchestrator(Callback):
                 self._session.resumed = self._fit.state_dict() or None
             self._fit = self._session
         self._session.on(HOOKS["setup"], ())
+
+    def on_after_setup(self, **_: Any) -> None:
+        """The one hook that Fabric calls by itself."""
+        log.warning("Fabric does not call a MonitorOrchestrator, so it monitors nothing. Use monitorkit.attach.")
 
     def state_dict(self) -> dict[str, Any]:
         return self._fit.state_dict() if self._fit else {}
@@ -142,6 +156,10 @@ class MonitorOrchestrator(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_session": None, "_fit": None}
+
+
+def _changed(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value not in (getattr(Options, name), [])}
 
 
 def _warn_of_old_standalone_lightning() -> None:

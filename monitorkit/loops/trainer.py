@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 
 from monitorkit.hooks import STAGES
 from monitorkit.loop import Loop, Rerun
+from monitorkit.loops.wrappers import is_a
 from monitorkit.patching import patched
 from monitorkit.sinks.base import Histogram, Sink
 from monitorkit.sinks.wandb import WandbSink
@@ -27,11 +28,6 @@ _BATCH_LIMITS = ("limit_train_batches", "limit_val_batches", "limit_test_batches
 # would fill the pipe, and the rank would never exit.
 _MOST_RETURNED = 100
 _SAVING_HOOKS = ("on_train_batch_end", "on_train_epoch_end", "on_validation_end", "on_train_end")
-
-
-def is_a(value: object, class_name: str) -> bool:
-    """By name, since the separate `pytorch_lightning` package has its own copy of each class."""
-    return any(cls.__name__ == class_name for cls in type(value).__mro__)
 
 
 class TrainerLoop(Loop):

@@ -33,17 +33,24 @@ class WandbSink(Sink):
         log_row: Logs some values at a step, as the loop logs its own.
         prefix: What `log_row` puts before each key.
         axis: The metric under which `log_row` puts the step.
+        first_step: Where it puts step 0 on that axis.
     """
 
     name = "WandbLogger"
 
     def __init__(
-        self, run: Callable[[], Any], log_row: Callable[[dict[str, Any], int], None], prefix: str, axis: str
+        self,
+        run: Callable[[], Any],
+        log_row: Callable[[dict[str, Any], int], None],
+        prefix: str,
+        axis: str,
+        first_step: int = 0,
     ) -> None:
         self._run = run
         self._log_row = log_row
         self._prefix = prefix
         self._axis = axis
+        self._first_step = first_step
         self._defined: set[str] = set()
         self._latest: dict[str, Report] = {}  # of each monitor that has a value per layer
         self._last_step = 0
@@ -150,7 +157,7 @@ class WandbSink(Sink):
 
     def _axis_now(self) -> int:
         """What is logged at the end must not turn the axis back: later rows and the run's summary inherit it."""
-        return max(self._last_step, int(self._run().summary.get(self._axis) or 0))
+        return max(self._last_step, int(self._run().summary.get(self._axis) or 0) - self._first_step)
 
     def link_incident(self, folder: Path, text: str) -> None:
         self._run().summary[f"incidents/{folder.name}"] = f"{text} {folder}"

@@ -114,9 +114,9 @@ class Activations(TappedSource):
     def _on_tensor(self, channel: Channel, layer: Layer, heard: set[Layer], tensor: Tensor) -> None:
         is_gradient = channel[0] == "output_grad"
         # A gradient penalty or an adversarial attack differentiates something else than the loss.
-        if is_gradient and not (self._in_loss_backward or (self.context.loop.is_manual and compat.in_plain_backward())):
-            return
-        if self.context.loop.is_evaluating:
+        loop = self.context.loop
+        is_unannounced = is_gradient and (loop.is_manual or loop.is_told_late) and compat.in_plain_backward()
+        if not (self._in_loss_backward or is_unannounced) if is_gradient else loop.is_evaluating:
             return
         start = timing.clock() if self._is_timed else 0.0
         for listener, mask in self._listeners.get(channel, {}).items():

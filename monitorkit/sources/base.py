@@ -118,6 +118,10 @@ class Source:
         """Within this, the model runs without its hearing it."""
         return nullcontext()
 
+    def why_unavailable(self) -> str | None:
+        """What keeps this loop from offering it."""
+        return None
+
     def notes(self, job: Job) -> Iterator[str]:
         """For the plan: what the user should know about how it will read a job's layers."""
         return iter(())

@@ -60,15 +60,15 @@ class RunFacts(Source):
         if "loss_scale" in self._wanted:
             self._noted["loss_scale"] = self.context.loss_scale.current()
 
-    def on_before_backward(self, loss: Tensor) -> None:
+    def on_before_backward(self, loss: Tensor | None) -> None:
         """Takes the loss as it goes to backward: scaled, and divided by the accumulation factor."""
         loop = self.context.loop
-        if loop.starts_early and not self._has_backward:
-            self._note_settings()
+        if loop.is_told_late and not self._has_backward:
+            self._note_settings()  # its batch may have started before the scheduler set the rate
         self._has_backward = True
-        if self._awaits_loss and not loop.is_manual:
+        if self._awaits_loss and not loop.is_manual and loss is not None:
             scale = self._loss.scale if self._loss.values else self.context.loss_scale.current()
-            self._note_loss(loss, loop.accumulation(), scale)
+            self._note_loss(loss, loop.accumulation(), None if loop.is_told_late else scale)
 
     def on_train_batch_end(self, outputs: Any, *_: Any) -> None:
         """Manual optimisation, or a step that returned nothing."""
@@ -128,6 +128,9 @@ class Metrics(Source):
 
     def stop_listening(self) -> None:
         self._wanted.clear()
+
+    def why_unavailable(self) -> str | None:
+        return None if self.context.loop.has_metrics else "only a LightningModule's `self.log` can be watched"
 
     def _on_log(self, name: str, value: Any) -> None:
         self._names[name] = None

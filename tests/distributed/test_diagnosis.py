@@ -3,7 +3,7 @@ import pytest
 import monitorkit
 from monitorkit.report.explain import verdicts
 from tests.distributed.cases.common import ALONE
-from tests.distributed.cases.diagnosis import modern, optimizer_work
+from tests.distributed.cases.diagnosis import modern, optimizer_work, own_loop
 from tests.distributed.launches import cases
 from tests.support.processes import REPO, loopback, run_recipe
 from tests.support.training import series
@@ -62,3 +62,13 @@ def test_slices_drift_and_loads_are_those_of_one_process_and_spectra_are_or_give
         del expected["spectra/spectral_norm/total"]
         assert "spectra is off" in outcome.warnings()[0]
     assert outcome.series == expected
+
+
+@cases("own_loop")
+def test_a_plain_loop_on_two_ranks_logs_and_skips_as_on_one(outcome, tmp_path):
+    own_loop(None)
+    expected = series(tmp_path)
+    assert outcome.series == {key: pytest.approx(x, rel=1e-4, abs=1e-6, nan_ok=True) for key, x in expected.items()}
+    assert expected["skip_nonfinite/fired/total"][3] == 1
+    (verdict,) = verdicts(outcome.folder)
+    assert (verdict["op"], verdict["samples"]) == (("sqrt", [3]) if "ddp" in outcome.folder.name else (None, None))

@@ -25,10 +25,14 @@ class RepeatedBatches(Check):
     def __init__(self, sources: Sources) -> None:
         super().__init__(sources)
         self._seen: list[tuple[int, int]] = []  # each batch's epoch and digest
+        self._step = -1
 
     def see_batch(self, batch: Any) -> None:
-        if (digest := _digest(batch)) is not None:
-            self._seen.append((self.sources.loop.epoch(), digest))
+        loop = self.sources.loop
+        # Where a batch is only what the model is called with, a step may rightly show the same one twice.
+        is_again, self._step = self._step == loop.step() and not loop.reruns_loss, loop.step()
+        if not is_again and (digest := _digest(batch)) is not None:
+            self._seen.append((loop.epoch(), digest))
 
     def answer(self) -> Evidence:
         digests, loop = [digest for _, digest in self._seen], self.sources.loop

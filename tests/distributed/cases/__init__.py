@@ -3,7 +3,15 @@
 from functools import partial
 
 from tests.distributed.cases.common import FORGIVING_DDP
-from tests.distributed.cases.diagnosis import autopsy, doctor, incident, modern, optimizer_work, sharded_doctor
+from tests.distributed.cases.diagnosis import (
+    autopsy,
+    doctor,
+    incident,
+    modern,
+    optimizer_work,
+    own_loop,
+    sharded_doctor,
+)
 from tests.distributed.cases.exchange import collectives, experts, failing_function, lost_gradient, uneven_validation
 from tests.distributed.cases.refusals import REFUSALS, refusal, tensor_parallel_region, unreduced_gradients
 from tests.distributed.cases.rules import clip, loss_rule, resumed, skip, two_epochs
@@ -32,6 +40,8 @@ def _cases():
     yield "sound-ddp", 2, partial(doctor, is_buggy=False)
     for name in ("fsdp1_full_shard", "fsdp2"):
         yield f"sound-{name}", 2, partial(sharded_doctor, SETUPS[name])
+    for wrapping in ("ddp", "fsdp2"):
+        yield f"own_loop-{wrapping}", 2, partial(own_loop, wrapping)
     yield "autopsy", 2, partial(autopsy, SETUPS["ddp"])
     yield "declined-collective", 2, partial(autopsy, SETUPS["ddp"], meets=True)
     yield "declined-sharded", 2, partial(autopsy, SETUPS["fsdp2"])

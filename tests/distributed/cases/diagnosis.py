@@ -5,11 +5,14 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.nn.parallel import DistributedDataParallel
 
+import monitorkit
 from monitorkit import MonitorOrchestrator
 from monitorkit.distributed.topology import local_part
 from tests.distributed.cases.common import MATRICES, train, watching
-from tests.distributed.model import SETUPS, Spread, global_batches
+from tests.distributed.model import SETUPS, Spread, global_batches, sgd, shard_all
 
 OPTIMIZER_WORK = {
     "update": {"source": "update", "stats": ["count", "l2", "rms/param.rms"], "group_by": ["total", "block"]},
@@ -84,3 +87,25 @@ MODERN = {
 
 def modern(setup):
     train(setup, watching(MODERN | {"spectra": {"source": "param", "stats": "spectral_norm"}}))
+
+
+def own_loop(wrapping):
+    """A plain loop, in which only the last rank has the sample that fails."""
+    ranks, rank = (dist.get_world_size(), dist.get_rank()) if wrapping else (1, 0)
+    model = Spread().net
+    if wrapping == "fsdp2":
+        shard_all(model, init_device_mesh("cpu", (ranks,)))
+    model = DistributedDataParallel(model) if wrapping == "ddp" else model
+    optimizer, data = sgd(model.parameters()), global_batches(4)
+    data[2][7] = 0
+
+    def compute(x):
+        return (model(x).square() * x[:, :1].abs()).sqrt().mean()
+
+    overrides = ["monitorkit.every=1", "+monitors=[loss,grad_norm,param_norm,activation_stats]"]
+    with monitorkit.attach(model, optimizer, "autopsy", overrides, step=compute, on_error="raise") as monitor:
+        for batch in data:
+            (loss := monitor.step(batch.chunk(ranks)[rank])).backward()
+            monitor.observe(loss)
+            optimizer.step()
+            optimizer.zero_grad()

@@ -1,0 +1,61 @@
+"""Seeing through what DDP, Fabric and Accelerate put around a model and an optimizer. Their private names are here."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.optim import Optimizer
+
+from monitorkit.patching import patched
+
+
+def is_a(value: object, class_name: str) -> bool:
+    """By name, which needs no import, and holds for the copy of each class in the `pytorch_lightning` package."""
+    return any(cls.__name__ == class_name for cls in type(value).__mro__)
+
+
+def inner_model(model: Any) -> nn.Module:
+    """The one whose layers have the names that the user knows."""
+    while True:
+        if is_a(model, "OptimizedModule"):
+            model = model._orig_mod
+        elif isinstance(model, DistributedDataParallel | DataParallel) or is_a(model, "_FabricModule"):
+            model = model.module
+        else:
+            return model
+
+
+def inner_optimizer(optimizer: Any) -> Optimizer:
+    while is_a(optimizer, "AcceleratedOptimizer") or is_a(optimizer, "_FabricOptimizer"):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def scaler_of(optimizer: Any) -> Any:
+    if is_a(optimizer, "_FabricOptimizer"):
+        return getattr(optimizer._strategy.precision, "scaler", None)
+    return optimizer.scaler if is_a(optimizer, "AcceleratedOptimizer") else None
+
+
+def is_accumulating(optimizer: Any) -> bool:
+    return is_a(optimizer, "AcceleratedOptimizer") and not optimizer.gradient_state.sync_gradients
+
+
+def look_up_step(optimizer: Any) -> None:
+    """Under a scaler, Accelerate calls the `step` that it found at the start, and would go round a guard's gate."""
+    if is_a(optimizer, "AcceleratedOptimizer"):
+        optimizer.__setstate__({})
+
+
+@contextmanager
+def unwrapped(model: nn.Module) -> Iterator[None]:
+    """Within this, a call of the wrapped model tells DDP nothing, and its backward need not be Fabric's."""
+    with ExitStack() as patches:
+        for module in nn.Module.modules(model):
+            if isinstance(module, DistributedDataParallel):
+                patches.enter_context(patched(module, "forward", module.module))
+            elif is_a(module, "_FabricModule"):
+                patches.enter_context(patched(module, "_register_backward_hook", lambda tensor: tensor))
+        yield

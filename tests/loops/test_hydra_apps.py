@@ -1,0 +1,86 @@
+"""Hydra apps that have never heard of monitorkit."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.processes import REPO, run_python, run_recipe
+from tests.support.training import series
+
+APP = """
+import hydra
+import lightning as L
+from hydra.utils import instantiate
+from tests.support.training import Task, batches, loader
+
+@hydra.main(config_path=".", config_name="app", version_base="1.3")
+def main(cfg):
+    if cfg.style == "no trainer":
+        return
+    own = {"list": lambda: cfg.callbacks, "dict": lambda: cfg.callbacks.values()}.get(cfg.style, list)()
+    more = {"callbacks": [instantiate(callback) for callback in own]} if own else {}
+    trainer = instantiate(cfg.trainer, _convert_="all", **more)
+    if cfg.style == "late":
+        trainer.callbacks += [instantiate(callback) for callback in cfg.callbacks.values()]
+    trainer.fit(Task(), loader(batches(2)))
+    print("timed:", any(type(callback).__name__ == "Timer" for callback in trainer.callbacks))
+
+main()
+"""
+TRAINER = "trainer: {_target_: lightning.Trainer, accelerator: cpu, max_epochs: 1, logger: false%s}"
+TIMER = "{_target_: lightning.pytorch.callbacks.Timer}"
+CONFIGS = {
+    "none": TRAINER % "",
+    "list": f"{TRAINER % ''}\ncallbacks: [{TIMER}]",
+    "dict": f"{TRAINER % ''}\ncallbacks: {{timer: {TIMER}}}",
+    "late": f"{TRAINER % ''}\ncallbacks: {{timer: {TIMER}}}",
+    "under trainer": TRAINER % f", callbacks: [{TIMER}]",
+    "no trainer": "",
+}
+
+
+def launch(style, *overrides):
+    Path("app.yaml").write_text(f"style: {style}\n{CONFIGS[style]}\n")
+    Path("app.py").write_text(f"import sys; sys.path.append({str(REPO)!r})\n{APP}")
+    return run_recipe(Path("app.py").absolute(), "hydra.run.dir=job", *overrides)
+
+
+@pytest.mark.parametrize("style", ["none", "list", "dict", "late", "under trainer"])
+def test_monitors_that_are_asked_for_run_once_beside_the_apps_own_callbacks(style):
+    output = launch(style, "+monitorkit=health", "monitorkit.every=1")
+    assert f"timed: {style != 'none'}" in output
+    assert len(list(Path("job/monitorkit").iterdir())) == 1
+    assert list(series("job")["grad_norm/l2/total"]) == [0, 1]
+
+
+@pytest.mark.parametrize("overrides", [[], ["+monitorkit=health", "callbacks.monitorkit=null"]])
+def test_nothing_runs_unless_it_is_asked_for(overrides):
+    assert "monitorkit" not in launch("none", *overrides)
+    assert not Path("job/monitorkit").exists()
+
+
+def test_an_app_that_makes_no_trainer_is_told():
+    assert "monitorkit monitored nothing" in launch("no trainer", "+monitorkit=health")
+
+
+def test_the_entry_point_costs_other_programs_no_import():
+    code = "import sys; from monitorkit.loops.entry_point import callbacks; print(callbacks(), *sys.modules)"
+    found, *modules = run_python("-c", code, cwd=REPO).split()
+    assert found == "[]"
+    assert not {"hydra", "torch", "omegaconf", "wandb", "numpy"} & set(modules)
+
+
+def test_lightning_cli(monkeypatch):
+    from lightning.pytorch.cli import LightningCLI
+
+    from tests.loops.drivers import Model, data
+    from tests.support.training import loader
+
+    page = (REPO / "docs/loops.md").read_text()
+    Path("config.yaml").write_text(page[page.index("trainer:\n  callbacks:") :].partition("```")[0])
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    quiet = ["--trainer.max_epochs=1", "--trainer.accelerator=cpu", "--trainer.logger=false"]
+    cli = LightningCLI(Model, args=["--config=config.yaml", *quiet], run=False, save_config_callback=None)
+    cli.trainer.fit(cli.model, loader(data(6)))
+    assert list(series(".")["grad_norm/l2/total"]) == [0, 4]

@@ -1,0 +1,200 @@
+"""`attach`, in loops as people write them."""
+
+import copy
+
+import lightning as L
+import pytest
+import torch
+import wandb
+from omegaconf import OmegaConf
+from torch import nn
+
+import monitorkit
+from monitorkit import ConfigError, MonitorError
+from monitorkit.report.explain import verdicts
+from monitorkit.report.findings import assess
+from tests.support.faults import assert_identical
+from tests.support.training import Net, batches, series, warnings_in
+from tests.support.wandb_file import read_run
+
+NORM = {"norm": {"source": "grad", "stats": "l2", "every": 1}}
+
+
+def parts():
+    torch.manual_seed(0)
+    model = Net()
+    return model, torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.5)
+
+
+def step(model, optimizer, monitor, x):
+    """Returns the gradient's norm."""
+    loss = model(x).square().mean()
+    loss.backward()
+    norm = nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()]).item()
+    if monitor is not None:
+        monitor.observe(loss)
+    optimizer.step()
+    optimizer.zero_grad()
+    return norm
+
+
+def test_it_takes_a_config_logs_to_a_function_and_leaves_nothing_behind():
+    (model, optimizer), rows = parts(), []
+    with monitorkit.attach(model, optimizer, OmegaConf.create(NORM), log=lambda *row: rows.append(row)) as monitor:
+        norms = [step(model, optimizer, monitor, x) for x in batches(3)]
+    assert rows == [({"norm/l2/total": pytest.approx(norm)}, index) for index, norm in enumerate(norms)]
+    assert not any([model._forward_pre_hooks, optimizer._optimizer_step_post_hooks, "step" in vars(optimizer)])
+
+
+@pytest.mark.parametrize("own_rows", [True, False])
+def test_values_join_the_active_wandb_run_and_cost_the_user_no_row(tmp_path, own_rows):
+    model, optimizer = parts()
+    with wandb.init(dir=tmp_path) as run, monitorkit.attach(model, optimizer, NORM) as monitor:
+        norms = []
+        for index, x in enumerate(batches(3)):
+            norms.append(step(model, optimizer, monitor, x))
+            if own_rows:
+                run.log({"own": index}, step=index, commit=True)
+    logged = read_run(tmp_path)
+    assert logged.series("norm/l2/total") == [(index, pytest.approx(norm)) for index, norm in enumerate(norms)]
+    assert [row["own"] for row in logged.history if "own" in row] == [0, 1, 2] * own_rows
+
+
+def test_a_resume_goes_on_with_its_histories_and_its_record(tmp_path):
+    monitors, data = {"m": {"source": "grad", "stats": "l2_ema", "every": 1}}, batches(6)
+
+    def run(folder, model, optimizer, data, state=None):
+        with monitorkit.attach(model, optimizer, monitors, dir=folder) as monitor:
+            monitor.load_state_dict(state or {})
+            for x in data:
+                step(model, optimizer, monitor, x)
+            torch.save(monitor.state_dict(), "state.pt")
+        return series(folder)
+
+    whole, halves = run("whole", *parts(), data), parts()
+    run("halves", *halves, data[:3])
+    assert run("halves", *halves, data[3:], torch.load("state.pt", weights_only=True)) == whole
+
+
+def test_evaluation_between_steps_is_not_read_and_the_rate_is_the_schedulers():
+    model, optimizer = parts()
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    monitors = {
+        "seen": {"source": "output", "layers": "head", "stats": "count"},
+        "run": {"source": "run", "stats": "lr"},
+    }
+    with monitorkit.attach(model, optimizer, monitors, every=1) as monitor:
+        for x in batches(3):
+            # It goes round the model's own call, which is where a step is first seen to begin.
+            model.head(model.stem(x)).mean().backward()
+            monitor.observe()
+            optimizer.step()
+            scheduler.step()
+            with torch.no_grad():
+                model(torch.zeros(100, 4))
+    record = series(monitor.run_dir)
+    assert (record["seen/count/total"], record["run/lr/total"]) == ({1: 6, 2: 6}, {0: 0.01, 1: 0.005, 2: 0.0025})
+
+
+def test_optimizers_that_take_turns_are_read_and_guarded_apart(caplog):
+    model, _ = parts()
+    optimizers = [torch.optim.SGD(part.parameters(), lr=0.01) for part in (model.stem, model.head)]
+    states = []
+    with monitorkit.attach(model, optimizers, "guarded", "monitorkit.every=1") as monitor:
+        for index, x in enumerate(batches(3)):
+            states.append(copy.deepcopy(model))
+            for turn, optimizer in enumerate(optimizers):
+                optimizer.zero_grad()
+                (loss := model(x).square().mean() / ((index, turn) != (1, 1))).backward()
+                monitor.observe(loss, optimizer)
+                optimizer.step()
+    assert_identical(states[2].head.weight, states[1].head.weight)
+    assert not torch.equal(states[2].stem.weight, states[1].stem.weight)
+    assert list(series(monitor.run_dir)["skip_nonfinite.opt1/fired/total"].values()) == [0, 1, 1]
+
+
+def test_with_a_step_function_the_autopsy_reaches_the_loss_and_without_one_it_says_so():
+    def examined(**options):
+        model, optimizer = parts()
+
+        def compute(batch):
+            return (model(batch["x"]).square() * batch["weight"]).sqrt().mean()
+
+        with monitorkit.attach(model, optimizer, "autopsy", step=options.get("step") and compute) as monitor:
+            batch = {"x": batches(1)[0], "weight": torch.tensor([[1.0], [1], [1], [0], [1], [1]]), "id": [*"abcdef"]}
+            (loss := monitor.step(batch) if options else compute(batch)).backward()
+            monitor.observe(loss)
+            optimizer.step()
+        return verdicts(monitor.run_dir)[0]
+
+    assert [examined(step=True)[key] for key in ("op", "ids")] == ["sqrt", ["d"]]
+    assert "could not see the loss" in examined()["text"]
+
+
+def test_the_doctor_hears_a_loss_that_lies_outside_the_model():
+    model, optimizer = parts()
+    with monitorkit.attach(model, optimizer, "doctor") as monitor:
+        for x in batches(21):
+            (loss := (model(x) - x[:, 0]).square().mean()).backward()
+            monitor.observe(loss)
+            optimizer.step()
+    found = [x["kind"] for x in monitorkit.findings(monitor.run_dir) if x["severity"] == "warning"]
+    assert found == ["loss_broadcast", "stale_gradients"]
+
+
+def test_forgetting_observe_or_the_step_gets_one_message(caplog):
+    model, optimizer = parts()
+    with monitorkit.attach(model, optimizer, NORM) as monitor:
+        for x in batches(3):
+            step(model, optimizer, None, x)
+        for x in batches(3):
+            model(x).mean().backward()
+            monitor.observe()
+    forgot, no_update = warnings_in(caplog)
+    assert ("without monitor.observe" in forgot, "last=False" in no_update) == (True, True)
+
+
+def test_stop_is_a_flag_and_then_an_error():
+    model, optimizer = parts()
+    rule = {"m": NORM["norm"] | {"when": {"above": 0}, "then": "stop"}}
+    with monitorkit.attach(model, optimizer, rule) as monitor:
+        step(model, optimizer, monitor, batches(1)[0])
+        assert monitor.should_stop
+        with pytest.raises(MonitorError, match="should_stop"):
+            step(model, optimizer, monitor, batches(1)[0])
+
+
+def test_an_exception_leaves_an_incident():
+    model, optimizer = parts()
+    with pytest.raises(RuntimeError, match="shapes"), monitorkit.attach(model, optimizer, "flight_recorder") as monitor:
+        step(model, optimizer, monitor, torch.zeros(1, 5))
+    assessment = assess(monitor.run_dir)
+    assert (assessment.state, [x.kind for x in assessment.findings]) == ("interrupted", ["exception"])
+
+
+@pytest.mark.parametrize(
+    ("monitor", "reason"),
+    [
+        ({"source": "metric", "select": "loss", "stats": "value"}, "only a LightningModule's"),
+        ({"source": "output", "stats": "l2", "stage": "validate"}, "no evaluation stages"),
+        ({"source": "output", "stats": "l2", "stage": "test"}, "no evaluation stages"),
+        ({"source": "grad", "stats": "l2", "hook": "on_before_zero_grad"}, "only these hooks"),
+    ],
+)
+def test_what_the_loop_cannot_offer_is_refused_before_the_first_step(monitor, reason):
+    model, optimizer = parts()
+    with pytest.raises(ConfigError, match=reason):
+        monitorkit.attach(model, optimizer, {"m": monitor})
+    assert not model._forward_pre_hooks
+
+
+def test_mistakes_in_the_call():
+    with pytest.raises(TypeError, match="Did you mean dir"):
+        monitorkit.attach(*parts(), "health", dirr="x")
+    with pytest.raises(TypeError, match="then an optimizer"):
+        monitorkit.attach(parts()[0], "health", "guarded")
+
+
+def test_an_orchestrator_that_is_handed_to_fabric_says_that_it_does_nothing(caplog):
+    L.Fabric(accelerator="cpu", callbacks=[monitorkit.MonitorOrchestrator.from_preset("health")]).setup(*parts())
+    assert "Use monitorkit.attach" in warnings_in(caplog)[0]
