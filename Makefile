@@ -13,7 +13,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 demo: install
-	$(BIN)/python recipes/train.py hydra.run.dir=outputs/demo
+	$(BIN)/python recipes/train.py experiment=doctor hydra.run.dir=outputs/demo
 	@$(BIN)/monitorkit report outputs/demo -o outputs/demo/report.html
 
 test: install

@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.measure import DEVICE, ON_GPU
 
-COSTS = ("device", "weights", "activations", "guards", "attention", "peers", "steps", "scaling", "report")
+COSTS = ("device", "weights", "activations", "guards", "attention", "diagnosis", "peers", "steps", "scaling", "report")
 SUITES = (*COSTS, "harm", "autopsy", "doctor")
 
 

@@ -6,6 +6,7 @@ overhead, on CPU tensors that are sent down the accelerator's route.
 
 import statistics
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -48,7 +49,8 @@ class Case(NamedTuple):
         overrides = ["monitorkit.every=1", *([f"+monitors=[{self.monitors}]"] if self.monitors else [])]
         name = "base" if self.monitors else self.name.partition(",")[0]
         armed = ["monitors.skip_spikes.when.after=0"] if name == "guarded" else []
-        return preset(name, "torch", *overrides, *armed)
+        spectra = ["monitors.weight_spectra.every=1"] if self.monitors == "weight_spectra" else []
+        return preset(name, "torch", *overrides, *armed, *spectra)
 
 
 CASES = (
@@ -57,7 +59,10 @@ CASES = (
     Case("guarded, fused optimizer", is_fused=True, narrow_launches=80),
     Case("stability", narrow_launches=400, host_time=1.0),
     Case("flight_recorder", narrow_launches=450, host_time=0.8),
+    Case("autopsy"),
+    Case("finetune"),
     Case("calibration"),
+    Case("weight_spectra", "weight_spectra"),
     Case("weight_stats", "weight_stats", small_launches=600),
     Case("histograms", "histograms", small_launches=900),
     Case("attention", "attention_logits,attention_entropy", small_launches=1000),
@@ -81,15 +86,41 @@ class GPT2(GPT):
         return torch.optim.AdamW(self.parameters(), lr=self.lr, **self._kernels)  # type: ignore[arg-type]
 
 
+class Experts(nn.Module):
+    """Fused, as Hugging Face's are."""
+
+    def __init__(self, width: int, experts: int) -> None:
+        super().__init__()
+        self.up, self.down = (nn.Parameter(0.02 * torch.randn(experts, width, width)) for _ in range(2))
+
+
+class Mixture(nn.Module):
+    """Dense, since only the monitors' work is counted."""
+
+    def __init__(self, width: int, experts: int) -> None:
+        super().__init__()
+        self.gate, self.experts, self.top_k = nn.Linear(width, experts), Experts(width, experts), 2
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.einsum("bte,bti,eij,ejk->btk", self.gate(x).softmax(-1), x, self.experts.up, self.experts.down)
+
+
+def mixture_of_experts(experts: int) -> GPT2:
+    model = GPT2(NARROW, is_fused=False)
+    for block in model.transformer.h:
+        block.mlp = Mixture(NARROW.width, experts)
+    return model
+
+
 def _tokens(shape: Shape) -> torch.Tensor:
     return torch.randint(shape.vocabulary, (shape.batch, shape.tokens + 1))
 
 
-def counts(shape: Shape, is_fused: bool, *callbacks: Callback) -> dict[str, int]:
+def counts(shape: Shape, model: Callable[[], GPT2], *callbacks: Callback) -> dict[str, int]:
     """Those of a step after the warm-up, in which programs are compiled and the optimizer makes its state."""
     meter = simulated.Meter()
     with simulated.simulation(hollow=shape is SMALL):
-        fit(GPT2(shape, is_fused), [meter, *callbacks], WARM_UP + 2, _tokens(shape), **simulated.on_device())
+        fit(model(), [meter, *callbacks], WARM_UP + 2, _tokens(shape), **simulated.on_device())
     return {what: meter.by_batch(what)[WARM_UP] for what in ("launches", "bytes_read", "uploads", "host_reads")}
 
 
@@ -123,10 +154,10 @@ def run(backend: str) -> Iterator[Result]:
         yield Result("counts", [], "need the torch backend and torch 2.10")
         return
     for shape in (NARROW, SMALL):
-        bare = {is_fused: counts(shape, is_fused) for is_fused in (False, True)}
+        bare = {is_fused: counts(shape, partial(GPT2, shape, is_fused)) for is_fused in (False, True)}
         yield Result(f"{shape.name}: the bare step", [bare[False]["launches"]], "launches")
         for case in CASES:
-            total = counts(shape, case.is_fused, case.callback())
+            total = counts(shape, partial(GPT2, shape, case.is_fused), case.callback())
             added = {what: count - bare[case.is_fused][what] for what, count in total.items()}
             limit = case.narrow_launches if shape is NARROW else case.small_launches
             yield Result(f"{shape.name}: {case.name}", [added["launches"]], "launches", at_most=limit)
@@ -135,6 +166,11 @@ def run(backend: str) -> Iterator[Result]:
                 yield Result("", [added["uploads"]], "uploads")
                 yield Result("", [added["host_reads"]], "host reads")
 
+    for experts in (8, 128):
+        model = partial(mixture_of_experts, experts)
+        ours = counts(NARROW, model, preset("moe", "torch", "monitorkit.every=1", "monitors.dead_experts.every=1"))
+        launches = (ours["launches"] - counts(NARROW, model)["launches"]) / 12
+        yield Result(f"narrow, {experts} experts: moe", [launches], "a router", at_most=12)
     for case in (case for case in CASES if not case.monitors and not case.is_fused):
         plain, watched = step_times(case.callback())
         name = f"host time over the bare step's {1e3 * statistics.median(plain):.0f} ms: {case.name}"

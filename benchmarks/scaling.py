@@ -2,11 +2,16 @@
 
 import gc
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from typing import Any
 
-from benchmarks.measure import Result, host_time
-from benchmarks.rig import Tensors, monitoring, on_gradients, race
+import torch
+from lightning.pytorch import LightningModule
+from torch import nn
+
+from benchmarks.measure import Result, host_time, wall_time
+from benchmarks.rig import Tensors, fit, monitoring, on_gradients, race
 from monitorkit.config.parse import parse_config
 from monitorkit.engine.preflight import checked_plan
 from monitorkit.hooks import STAGES
@@ -40,3 +45,34 @@ def run(backend: str) -> Iterator[Result]:
         stepping[size] = race(module, {"ours": ours}, steps, clock=host_time)["ours"]
     yield from growth("host time of a due step", stepping, smallest_at_most=1)
     yield from growth("compiling the plan", compiling)
+    yield from limits(backend)
+
+
+def limits(backend: str) -> Iterator[Result]:
+    """The time of a whole fit at ten times a usual size, over that at the usual size."""
+    features = {"source": "output", "stats": "first100000", "over": "run", "group_by": "module"}
+    history = on_gradients("l2_zscore", group_by="tensor")
+    cases: dict[str, Callable[[int], tuple[int, int, dict[str, Any]]]] = {
+        "features, by batches": lambda size: (20, 30 * size, features),
+        "features, by layers": lambda size: (20 * size, 30, features),
+        "histories, by window": lambda size: (20, 100, history | {"window": 1000 * size}),
+        "sketches, by groups": lambda size: (10 * size, 5, on_gradients("p50", group_by="tensor")),
+    }
+    for name, case in cases.items():
+        seconds = []
+        for layers, steps, monitor in map(case, (1, 10)):
+            callbacks = [monitoring({"m": monitor}, backend, max_keys=MAX_KEYS)]
+            seconds.append(wall_time(partial(fit, _Chain(layers), callbacks, steps, torch.ones(8, 8))))
+        yield Result(f"ten times the size: {name}", [seconds[1] / seconds[0]], "x", at_most=12)
+
+
+class _Chain(LightningModule):
+    def __init__(self, layers: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(*(nn.Linear(8, 8) for _ in range(layers)))
+
+    def training_step(self, batch: torch.Tensor) -> torch.Tensor:
+        return self.layers(batch).mean()
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.parameters(), lr=1e-3)

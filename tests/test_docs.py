@@ -19,12 +19,15 @@ TINY = ["model.width=16", "model.depth=3", "data.context=8", "trainer.accelerato
 # What is added to each recipe's command, to keep it short.
 SHORTER = {
     "recipes/train.py": [*TINY, "trainer.max_steps=50"],
+    "recipes/loops.py": ["--steps=4"],
     "recipes/instability.py": [*TINY, "model.qk_layernorm=true", "trainer.max_steps=2"],
     "recipes/outlier_channels.py": ["--cfg", "job"],  # it downloads a model; its own test gives it a local one
 }
 # What a page's commands must print between them.
 PRINTS = {
-    "README.md": ["Report:", "skip_spikes is armed after", "activation_quantiles/p50"],
+    "docs/autopsy.md": ["It divided 0 by 0"],
+    "docs/doctor.md": ["not_in_optimizer", "no_gradient", "softmax_twice"],
+    "README.md": ["Report:", "softmax_twice", "skip_spikes is armed after", "activation_quantiles/p50"],
     "docs/distributed.md": ["with 2 processes"],
     "docs/incidents.md": ["At step 46 the loss went non-finite"],
     "docs/report.md": ["Report:"],

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from monitorkit.devices import CPU
-from monitorkit.distributed.topology import TENSOR_PARALLEL
+from monitorkit.distributed.topology import TENSOR_PARALLEL, is_dtensor
 from monitorkit.loop import Loop, Rerun
 from monitorkit.loops import wrappers
 
@@ -60,8 +60,9 @@ class OwnLoop(Loop):
         return self._optimizers
 
     def sharding(self) -> tuple[nn.Module, Any]:
-        meshes = (getattr(parameter, "device_mesh", None) for parameter in self.model.parameters())
-        return self.model, next((x for x in meshes if TENSOR_PARALLEL in (getattr(x, "mesh_dim_names", 0) or ())), None)
+        weights: Iterator[Any] = filter(is_dtensor, self.model.parameters())
+        meshes = (weight.device_mesh for weight in weights)
+        return self.model, next((mesh for mesh in meshes if TENSOR_PARALLEL in (mesh.mesh_dim_names or ())), None)
 
     def step(self) -> int:
         return self.steps_done

@@ -44,7 +44,7 @@ class TransformersCallback(TrainerCallback):
 
     @property
     def run_dir(self) -> Path | None:
-        return self._monitor and self._monitor.run_dir
+        return None if self._monitor is None else self._monitor.run_dir
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.on_train_end(args, state, control)  # after an exception, the Trainer tells no callback
