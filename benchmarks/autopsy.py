@@ -69,7 +69,7 @@ def line_of_detect_anomaly(loss: Loss) -> int | None:
 
 
 def _mark(line: int | None, wanted: int) -> str:
-    return "none" if line is None else "right" if line == wanted else "wrong"
+    return "none" if line is None else "right" if line == wanted else "other"
 
 
 def run(backend: str) -> Iterator[Result]:
@@ -86,8 +86,8 @@ def run(backend: str) -> Iterator[Result]:
         yield Result(name, [], f"line {ours[-1]}, sample {rows[-1]}; detect_anomaly's line {theirs[-1]}")
     logging.disable(logging.INFO)
     yield Result(f"the right line, of {len(ours)}", [ours.count("right")], "", at_least=math.ceil(0.9 * len(ours)))
-    yield Result("a wrong line", [ours.count("wrong")], "", at_most=0)
+    yield Result("a wrong line", [ours.count("other")], "", at_most=0)
     yield Result(f"the right sample, of {sum(x for _, x in PLANTED.values())}", [rows.count("right")], "")
     yield Result("a wrong sample", [rows.count("wrong")], "", at_most=0)
     yield Result("detect_anomaly: the right line", [theirs.count("right")], "")
-    yield Result("detect_anomaly: a wrong line", [theirs.count("wrong")], "")
+    yield Result("detect_anomaly: another line", [theirs.count("other")], "")

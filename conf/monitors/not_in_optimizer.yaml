@@ -5,7 +5,7 @@ source: check
 stats: [not_in_optimizer]
 when:
   above: 0
-  hint: Pass them to the optimizer, or freeze them with requires_grad_(False).
+  hint: Give the optimizer all that should train, and freeze the rest with requires_grad_(False).
 then: [report]
 every: 1
 start: 0

@@ -31,7 +31,7 @@ class Numbers(Reducer):
         self._numbers = self.source.numbers(self.fields, self.probe, hook)
         for optimizer in self.source.optimizers if "eps" in self.fields else ():
             for group in optimizer.param_groups:
-                if isinstance(group.get("eps"), float):
+                if isinstance(group.get("eps"), float | int):
                     self._epsilons |= dict.fromkeys(map(id, group["params"]), group["eps"])
 
     def pending(self, read: Read, invalid: frozenset[int]) -> Pending:

@@ -11,6 +11,7 @@ from torch import nn
 
 from monitorkit import ConfigError, MonitorOrchestrator
 from monitorkit.paths import CONF_DIR
+from tests.support.mixture import Mixture
 from tests.support.training import Net, Task, batches, fit, warnings_in, with_scaler
 
 MONITORS = sorted(file.stem for file in (CONF_DIR / "monitors").glob("*.yaml"))
@@ -32,6 +33,7 @@ class Attention(nn.Module):
 
 def with_attention():
     net = Net()
+    net.stem = nn.Sequential(Mixture(), net.stem)
     net.spare = nn.Parameter(torch.ones(1))
     net.h[1].add_module("attn", Attention())
     net.h[1].register_forward_pre_hook(lambda block, args: block.attn(*args))

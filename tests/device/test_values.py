@@ -11,6 +11,7 @@ from monitorkit.paths import CONF_DIR
 from tests.release import program, reading
 from tests.release.comparing import logged_differences
 from tests.support.faults import everything, fired_at, firings
+from tests.support.mixture import Mixture
 from tests.support.simulated import Meter, on_device
 from tests.support.training import Passes, Task, batches, fit, loader, make_trainer, series
 
@@ -50,7 +51,10 @@ def test_every_preset(any_device, preset, tmp_path):
         orchestrator = MonitorOrchestrator.from_preset(preset, "monitorkit.every=2", dir=tmp_path, on_error="raise")
         torch.manual_seed(0)
         trainer = make_trainer(orchestrator, accumulate_grad_batches=2, limit_train_batches=8, **options)
-        trainer.fit(program.Transformer(), program.Batches({}), program.held_out())
+        if preset == "moe":
+            trainer.fit(Task(Mixture), loader(batches(8)))
+        else:
+            trainer.fit(program.Transformer(), program.Batches({}), program.held_out())
         return reading.values(orchestrator.run_dir)
 
     on_cpu = values()

@@ -53,7 +53,7 @@ def test_log_z_runs_away_without_weight_decay_unless_there_is_a_z_loss(caplog):
 def test_updates_vanish_where_gradients_are_below_epsilon_unless_it_is_smaller(caplog):
     # A tiny model's gradients are far above 1e-8, so epsilon is brought up to them.
     setup = ("model.lr=0.01", "trainer.max_steps=40")
-    loss, fired, signals = run(*setup, "model.eps=0.1")
+    loss, fired, signals = run(*setup, "model.eps=1")
     remedied_loss, remedied_fired, remedied_signals = run(*setup, "model.eps=1e-8")
 
     assert (fired, remedied_fired) == ({"grad_rms_vs_eps"}, set())

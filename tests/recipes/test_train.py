@@ -159,6 +159,9 @@ def test_every_experiment_runs_with_every_other_logger(tmp_path):
     for experiment in choices("experiment"):
         rows = records[experiment] = monitorkit.load(tmp_path / "sweep/none" / experiment / "monitorkit")
         written = OmegaConf.load(CONF / "experiment" / f"{experiment}.yaml")
+        if "override /monitorkit" in written.defaults[0]:  # a whole preset, which has tests of its own
+            assert rows
+            continue
         monitors = {*written.defaults[0]["override /monitors"], *written.get("monitors", ())}
         assert {row["monitor"] for row in rows} == set(monitors)
         with (tmp_path / "sweep/csv" / experiment / "csv/metrics.csv").open() as file:

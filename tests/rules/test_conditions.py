@@ -128,7 +128,10 @@ def test_raise_says_everything():
 def test_a_hint_about_a_threshold_is_not_given_for_a_nan_and_stopping_is_said_once(caplog):
     fires([1, NAN], ["warn", "stop"], above=5, hint="Lower the rate.")
     fires([1, NAN], "warn", hint="Check the data.")
-    assert [text.partition("was NaN. ")[2] for text in warnings_in(caplog)] == ["Stopping.", "Check the data."]
+    assert [text.partition("was NaN, in net.w. ")[2] for text in warnings_in(caplog)] == [
+        "Stopping.",
+        "Check the data.",
+    ]
 
 
 def test_messages_are_rate_limited_and_the_record_and_summary_are_not(tmp_path, caplog):

@@ -10,10 +10,10 @@ from torch import nn
 import monitorkit
 from monitorkit import ConfigError, MonitorOrchestrator
 from monitorkit.report.findings import assess
+from tests.support.mixture import EXPERTS, Mixture
 from tests.support.simulated import Meter, on_device
 from tests.support.training import Spy, Task, batches, fit, gradients, warnings_in, weights
 
-EXPERTS = 4
 SIZES = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": 16}
 SIZES |= {"intermediate_size": 8, "num_experts_per_tok": 2, "use_cache": False}
 FAMILIES = {
@@ -78,23 +78,6 @@ def test_a_hugging_face_mixture_with_accumulation_padding_and_checkpointing(fami
         assert record[f"expert_grad_norm/l2/{experts}.{i}"][0] == pytest.approx(grad.norm().item(), rel=1e-4)
         ratio = record[f"expert_update_ratio/rms_over_param.rms/{experts}.{i}"][0]
         assert ratio == pytest.approx(((new - old).norm() / new.norm()).item(), rel=1e-4)
-
-
-class Mixture(nn.Module):
-    """Dense, so that it reads nothing from the device. A bias decides which experts its gate favours."""
-
-    def __init__(self, bias=(0,) * EXPERTS):
-        super().__init__()
-        self.gate = nn.Linear(4, len(bias))
-        self.gate.weight.data = torch.cat([torch.eye(4), -torch.eye(4)])[: len(bias)]
-        self.gate.bias.data = torch.tensor(bias, dtype=torch.float32)
-        self.experts = nn.ModuleList(nn.Linear(4, 4) for _ in bias)
-        self.top_k = 2
-
-    def forward(self, x):
-        return sum(
-            share[:, None] * expert(x) for share, expert in zip(self.gate(x).softmax(-1).T, self.experts, strict=True)
-        )
 
 
 def resting(net):

@@ -115,8 +115,8 @@ class InputRange(Check):
             low, high = (x.transpose(0, 1).flatten(1) if "conv" in call.name else x.reshape(1, -1)).aminmax(dim=1)
             if 0 < (widest := (high - low).max().item()) < torch.inf:
                 text = (
-                    f"The input of {site.module or call.name} lies between {low.min():.3g} and {high.max():.3g}, "
-                    f"and its widest channel spans {widest:.3g}."
+                    f"The input of {site.module or call.name} lies between {low.min().item():.3g} and "
+                    f"{high.max().item():.3g}, and its widest channel spans {widest:.3g}."
                 )
                 self._evidence = Evidence(widest, text, site.module)
 

@@ -8,7 +8,7 @@ model:
   _target_: variants.MixtureGPT
   width: 32
   depth: 2
-  lr: 3e-2
+  lr: 1e-1
   experts: 8
   balance: 0.0
 data:
