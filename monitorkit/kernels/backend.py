@@ -22,7 +22,8 @@ Kernel = Callable[[Sequence[Tensor]], list[Rows]]
 
 # Up to these sizes, a tensor costs less to copy into a pack than to read where it is.
 _PACKED_ON_HOST = 1 << 12
-_PACKED_FOR_NORMS = 1 << 14
+_PACKED_FOR_NORMS = 1 << 11
+_PACKED_FOR_ABSMAX = 1 << 14
 _PACKED_FOR_EXTREMES = 1 << 17
 
 _MOST_LAYOUTS = 64
@@ -69,10 +70,16 @@ class Backend:
         # Norms are accumulated in float64, so that no finite element can leave their range.
         readable = InPlace.FIELDS if device.widest == torch.float64 else EXTREMES
         if readable.issuperset(fields) and tensor.dtype in FLOATS and is_dense(tensor):
-            is_worth_it = size > (_PACKED_FOR_EXTREMES if "min" in fields or "max" in fields else _PACKED_FOR_NORMS)
+            is_worth_it = size > self._most_packed(fields)
             if is_worth_it or not room:
                 return "in_place"
         return "pack" if size <= room and not tensor.is_complex() else "blocks"
+
+    @staticmethod
+    def _most_packed(fields: Fields) -> int:
+        if "min" in fields or "max" in fields:
+            return _PACKED_FOR_EXTREMES
+        return _PACKED_FOR_ABSMAX if "absmax" in fields else _PACKED_FOR_NORMS
 
     def _kernel(self, route: str, members: dict[int, Tensor], fields: Fields, room: int) -> Kernel:
         owners = tuple(members)

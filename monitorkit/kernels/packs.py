@@ -13,6 +13,7 @@ from monitorkit.kernels.blocks import PACK, is_dense, memory_order
 from monitorkit.kernels.rows import EXTREMES, NORM_COLUMNS, Columns, Rows, reduce_rows, working_dtype
 
 _WIDEST_ROW = 1 << 15
+_MOST_NARROW_ROWS = 1 << 14  # which are worth it if they leave no padding
 
 
 class InPlace:
@@ -64,6 +65,7 @@ class Pack:
     ) -> None:
         self.owners = tuple(owners)
         self._fields = fields
+        self._is_range = EXTREMES.issuperset(fields) and ("min" in fields or "max" in fields)
         self._scratch = scratch
         self._device = tensors[0].device
         self._dtype = working_dtype(tensors[0].dtype, fields, self._device)
@@ -88,7 +90,8 @@ class Pack:
         """Wide enough to leave few rows, and narrow enough to need little padding."""
         width = min(_WIDEST_ROW, max(32, 1 << (sum(sizes) // len(sizes) // 4).bit_length()))
         common = math.gcd(*sizes)
-        return common if width // 4 <= common <= _WIDEST_ROW else width
+        is_wide_enough = common >= width // 4 or (common >= 32 and sum(sizes) // common <= _MOST_NARROW_ROWS)
+        return common if is_wide_enough and common <= _WIDEST_ROW else width
 
     def _cut(self, memory: Tensor) -> tuple[Tensor, list[Tensor], Tensor | None]:
         """The matrix, each tensor's slot in it, and where it holds no padding."""
@@ -107,7 +110,11 @@ class Pack:
             matrix, slots, keep = self._in_scratch
         else:
             matrix, slots, keep = self._cut(torch.empty(self._size, dtype=self._dtype, device=self._device))
-        if keep is not None:
+        # To extremes, a row's own first element is as good as no padding at all.
+        repeats = keep is not None and self._is_range
+        if keep is not None and not repeats:
             matrix.zero_()
         foreach("copy_", slots, tensors)
+        if keep is not None and repeats:
+            matrix, keep = matrix.where(keep, matrix[:, :1]), None
         return [self._rows._replace(columns=reduce_rows(matrix, self._fields, keep, self._lengths))]

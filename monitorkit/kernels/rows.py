@@ -21,6 +21,7 @@ Columns = dict[str, Tensor]
 
 EXTREMES = frozenset({"count", "min", "max", "absmax"})
 NORM_COLUMNS = {"pow1": "l1", "pow2": "l2"}
+_IN_CACHE = 1 << 20
 _ANY_WIDTH = EXTREMES | {"finite_min", "finite_max", "nans", "infs"}
 
 
@@ -52,6 +53,8 @@ class Rows(NamedTuple):
             raw["pow2"] = raw.pop("l2").square()
         if "nonzeros" in raw:
             raw["zeros"] = count - raw.pop("nonzeros")
+        if "lowest" in raw:
+            raw["absmax"] = torch.maximum(raw.pop("lowest").abs(), raw.pop("highest").abs())
         if "absmax" in fields and "absmax" not in raw and "min" in raw:
             raw["absmax"] = torch.maximum(raw["min"].abs(), raw["max"].abs())
         if "sum" in raw:
@@ -122,11 +125,14 @@ def reduce_rows(x: Tensor, fields: Collection[str], keep: Tensor | None = None, 
     columns: Columns = {}
     if "min" in fields or "max" in fields:
         if keep is None:
-            columns["min"], columns["max"] = x.aminmax(dim=1)
+            columns["min"], columns["max"] = _extremes(x)
         else:
             columns["min"], columns["max"] = _kept(x, keep, math.inf).amin(1), _kept(x, keep, -math.inf).amax(1)
     if "absmax" in fields and (keep is not None or "min" not in columns):  # else it follows from the extremes
-        columns["absmax"] = vector_norm(x, math.inf, dim=1)
+        if x.numel() <= _IN_CACHE:
+            columns["lowest"], columns["highest"] = _extremes(x)
+        else:
+            columns["absmax"] = vector_norm(x, math.inf, dim=1)
     if "zeros" in fields:
         # A count in float64 is exact, and needs no copy of the matrix.
         columns["nonzeros"] = vector_norm(x, 0, dim=1) if x.dtype == torch.float64 else x.count_nonzero(1)
@@ -144,6 +150,11 @@ def reduce_rows(x: Tensor, fields: Collection[str], keep: Tensor | None = None, 
     if arithmetic := [field for field in fields if _is_arithmetic(field)]:
         columns |= _sums(x, arithmetic, keep, count)
     return columns
+
+
+def _extremes(x: Tensor) -> tuple[Tensor, Tensor]:
+    """A second read of a small matrix costs nothing, and a CPU takes these ten times as fast as the combined ops."""
+    return (x.amin(1), x.amax(1)) if x.numel() <= _IN_CACHE else x.aminmax(dim=1)
 
 
 def _kept(x: Tensor, keep: Tensor | None, other: float) -> Tensor:

@@ -80,7 +80,8 @@ def test_without_streams_a_fused_optimizer_is_not_left_to_obey_a_flag():
 
 @pytest.mark.parametrize("case", [case for case in benchmark.CASES if case.narrow_launches], ids=lambda case: case.name)
 def test_presets_keep_to_their_launches(case):
-    watched, bare = (benchmark.counts(benchmark.NARROW, case.is_fused, *x) for x in ([case.callback()], []))
+    model = partial(benchmark.GPT2, benchmark.NARROW, case.is_fused)
+    watched, bare = (benchmark.counts(benchmark.NARROW, model, *x) for x in ([case.callback()], []))
     assert 0 < watched["launches"] - bare["launches"] <= case.narrow_launches
 
 
