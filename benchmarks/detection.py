@@ -29,7 +29,7 @@ from recipes.gpt import GPT
 
 # A run fails if its final loss is not finite, or is this share above the lowest that any setting reaches on its seed.
 FAILING_EXCESS = 0.1
-# The thresholds, the settings and the share above were chosen on seeds below this one.
+# The settings and the share above were chosen on seeds below this one.
 FIRST_SEED = 100
 
 STEPS, CONTEXT, BATCH_SIZE = 300, 32, 8

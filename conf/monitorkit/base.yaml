@@ -19,8 +19,7 @@ callbacks:
     save_weights: false
     sinks: []
 
-# This reaches a Trainer even in an app that never instantiates `cfg.callbacks`.
 hydra:
   callbacks:
     monitorkit:
-      _target_: monitorkit.loops.hydra_job.OfferMonitors
+      _target_: monitorkit.loops.hydra_job.WarnIfUnused
