@@ -1,5 +1,6 @@
 """Trainings with no bug, each of which resembles one."""
 
+import copy
 from functools import partial
 from typing import Any
 
@@ -84,6 +85,11 @@ def _two_groups(net: Any) -> Any:
     return torch.optim.Adam([{"params": net[0].parameters(), "lr": 0.0}, {"params": net[2].parameters()}])
 
 
+def _with_copy() -> nn.Module:
+    net = mlp()
+    return Wired(lambda both, x: both.now(x), now=net, later=copy.deepcopy(net))
+
+
 def _encoder_and_head() -> nn.Module:
     layers = {"bert": hugging_face("BertModel"), "head": nn.Linear(WIDTH, 3)}
     return Wired(lambda net, x: net.head(net.bert(x).last_hidden_state[:, 0]), **layers)
@@ -110,6 +116,14 @@ CASES = [
     ),
     Case("a teacher under no_grad", None, lambda: two_layers(lambda n, x: n.head(n.body(x)), teacher=mlp()), _distil),
     Case("BERT's unused pooler", None, _encoder_and_head, data=sequences),
+    Case(
+        "a target network by any name",
+        None,
+        _with_copy,
+        lambda net, b: F.mse_loss(net(b[0]), net.later(b[0] + 1).detach()),
+    ),
+    Case("messages along a graph", None, lambda: two_layers(lambda n, x: n.head(n.body(x).roll(1, 0) + n.body(x)))),
+    Case("quantiles in pairs", None, loss=lambda net, b: F.smooth_l1_loss(net(b[0])[:, :, None], b[0][:, None, :3])),
     Case("a contrastive loss", None, partial(mlp, outputs=8), _contrastive),
     Case("mixup", None, loss=_mixup),
     Case("centring over the batch", None, lambda: two_layers(lambda n, x: n.head((h := n.body(x)) - h.mean(0)))),

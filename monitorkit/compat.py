@@ -100,6 +100,10 @@ def outside_dispatch_modes() -> AbstractContextManager[Any]:
     return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else _NOTHING
 
 
+def uncoalesced_values(sparse: Tensor) -> Tensor:
+    return sparse._values()
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 

@@ -10,7 +10,8 @@ import torch
 from monitorkit.diagnose import batches, remedies, samples
 from monitorkit.diagnose.origins import Origin
 from monitorkit.diagnose.replay import Replay, loss_in
-from monitorkit.diagnose.sandbox import NeedsOtherRanks, tensors_among
+from monitorkit.diagnose.sandbox import tensors_among
+from monitorkit.diagnose.state import Unrepeatable
 from monitorkit.diagnose.tracer import Tracer
 
 
@@ -80,8 +81,8 @@ def examine(replays: Sequence[Replay], is_spike: bool, if_finite: str) -> Autops
     """Replays a step's micro-batches. It never raises: a failure is the autopsy's text."""
     try:
         return _examine_spike(replays) if is_spike else _examine_nonfinite(replays, if_finite)
-    except NeedsOtherRanks as error:
-        return Autopsy(f"The step was not replayed: {error}, which would wait for the other ranks.")
+    except Unrepeatable as error:
+        return Autopsy(f"The step was not replayed: {error}.")
     except torch.OutOfMemoryError:
         return Autopsy("The replay ran out of memory. With `save_weights`, `monitorkit.replay` can run it elsewhere.")
     except Exception as error:
@@ -107,7 +108,7 @@ def _examine_nonfinite(replays: Sequence[Replay], if_finite: str) -> Autopsy:
 
 def _locate(replay: Replay, traced: _Pass, origin: Origin) -> Autopsy:
     autopsy, value = Autopsy("", is_reproduced=True, is_located=True), _spelt(origin.value)
-    size = batches.size_of(replay.batch)
+    size = replay.size
     if (call := origin.call) is None:
         kind, name = origin.holder or ("", "")
         if kind == "batch":
@@ -120,7 +121,7 @@ def _locate(replay: Replay, traced: _Pass, origin: Origin) -> Autopsy:
         else:
             autopsy.is_located = False
             autopsy.text = (
-                f"The {value} came from outside torch's ops: a custom kernel, or a tensor that the model keeps."
+                f"The {value} came from no op that was seen: a custom kernel, or a tensor from an earlier step."
             )
         return autopsy
 
@@ -144,7 +145,7 @@ def _spelt(value: float) -> str:
 
 
 def _name_samples(autopsy: Autopsy, replay: Replay, rows: list[int] | None, lead: str) -> str:
-    size = batches.size_of(replay.batch)
+    size = replay.size
     if rows is None or size is None:
         return ""
     ids = batches.ids_of(replay.batch, size)
@@ -177,7 +178,7 @@ def _rows_at_fault(replay: Replay, origin: Origin, size: int) -> list[int] | Non
 def _examine_spike(replays: Sequence[Replay]) -> Autopsy:
     passes = [_trace(replay, batches.copied(replay.batch), backward=False) for replay in replays]
     index = max(range(len(passes)), key=lambda index: abs(passes[index].loss or 0.0))
-    replay, loss, size = replays[index], passes[index].loss, batches.size_of(replays[index].batch)
+    replay, loss, size = replays[index], passes[index].loss, replays[index].size
     reductions = sorted(passes[index].tracer.reductions, key=lambda reduction: -reduction[0])
     if not loss or not size or not reductions:
         return Autopsy("The loss cannot be split by sample.")

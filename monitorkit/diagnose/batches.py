@@ -12,6 +12,7 @@ from torch import Tensor
 from monitorkit.sources.picking import entries_in, named_entries, tensors_in
 
 _ID = re.compile(r"(?i)(^|_)(ids?|uids?|idx|index|indices|keys?|names?|paths?|files?|filenames?)$")
+_LABEL = re.compile(r"(?i)class|label|categor|target")
 _LONGEST_ID = 80
 
 
@@ -26,10 +27,28 @@ def copied(batch: Any, change: Callable[[Tensor], Tensor] = lambda tensor: tenso
     return copy.deepcopy(batch, memo)
 
 
-def size_of(batch: Any) -> int | None:
-    """The number of samples: the first axis that most of the tensors have."""
-    lengths = Counter(len(x) for _, x in tensors_in(batch) if x.dim() and not x.is_nested)
-    return lengths.most_common(1)[0][0] if lengths else None
+def size_of(batch: Any, told: int | None = None) -> int | None:
+    """The number of samples: the first axis that most of the tensors have. `None` if that may be something else.
+
+    Args:
+        told: The loader's batch size.
+    """
+    lists = {path: len(x) for path, x in entries_in(batch) if path and isinstance(x, list | tuple) and len(x) > 1}
+    shapes = {path: x.shape for path, x in tensors_in(batch) if x.dim() and not x.is_nested}
+    # A list within the batch may hold an image for each sample, whose first axis is its channels.
+    unlisted = [x for path, x in shapes.items() if not any(path[:end] in lists for end in range(len(path)))]
+    counts = Counter(shape[0] for shape in unlisted or shapes.values())
+    if not counts:
+        return None
+    size = told if told and told in counts else counts.most_common(1)[0][0]
+    if size == told:
+        return size
+    lengths = {told, *lists.values(), *(shape[0] for shape in unlisted if len(shape) == 1)} - {size}
+    is_time_first = size not in (x[0] for x in unlisted if len(x) == 1) and any(
+        x[1:2] and x[1] in lengths for x in unlisted
+    )
+    is_list_of_samples = not unlisted or (isinstance(batch, list | tuple) and len(batch) == told)
+    return None if is_time_first or is_list_of_samples or (told and size > told) else size
 
 
 def with_rows(batch: Any, rows: Sequence[int]) -> Any:
@@ -42,9 +61,13 @@ def with_rows(batch: Any, rows: Sequence[int]) -> Any:
 
     result = copied(batch, reordered)
     for path, entry in list(entries_in(result)):
-        if path and isinstance(entry, list) and len(entry) == size and _is_plain(entry):
+        if path and isinstance(entry, list) and len(entry) == size and not _has_rows(entry, size):
             entry[:] = [entry[row] for row in rows]
     return result
+
+
+def _has_rows(entries: Sequence[Any], size: int) -> bool:
+    return all(isinstance(entry, Tensor) and entry.shape[:1] == (size,) for entry in entries)
 
 
 def _is_plain(entries: Sequence[Any]) -> bool:
@@ -52,18 +75,21 @@ def _is_plain(entries: Sequence[Any]) -> bool:
 
 
 def ids_of(batch: Any, size: int) -> list[str | int] | None:
-    """What the batch calls its samples: an entry that is named like an id, or else its first list of strings."""
-    named: list[Sequence[Any]] = []
-    texts: list[Sequence[Any]] = []
+    """What the batch calls its samples: a list of strings, or an entry that is named like an id."""
+    candidates: list[tuple[tuple[bool, ...], Sequence[Any]]] = []
     for path, entry in entries_in(batch):
-        is_named = bool(path and _ID.search(path[-1]))
-        if isinstance(entry, Tensor) and is_named and entry.shape == (size,) and not entry.is_floating_point():
-            named.append(entry.tolist())
-        elif isinstance(entry, list | tuple) and len(entry) == size and _is_plain(entry):
-            named += [entry] * is_named
-            texts += [entry] * isinstance(entry[0], str)
-    ids = next(iter(named + texts), None)
-    return [name[:_LONGEST_ID] if isinstance(name, str) else name for name in ids] if ids else None
+        name = path[-1] if path else ""
+        is_ids = isinstance(entry, Tensor) and entry.shape == (size,) and not entry.is_floating_point()
+        values = entry.tolist() if is_ids else entry
+        if not (isinstance(values, list | tuple) and len(values) == size and _is_plain(values)):
+            continue
+        is_text, is_named = isinstance(values[0], str), bool(_ID.search(name)) and not _LABEL.search(name)
+        if is_text or is_named:
+            candidates.append(((len(set(values)) == size, bool(_ID.fullmatch(name)), is_named, is_text), values))
+    if not candidates:
+        return None
+    ids = max(candidates, key=lambda candidate: candidate[0])[1]
+    return [f"...{x[-_LONGEST_ID:]}" if isinstance(x, str) and len(x) > _LONGEST_ID else x for x in ids]
 
 
 def name_of(path: Sequence[str]) -> str:

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from monitorkit import compat
 from monitorkit.diagnose.sites import Site, Sites
-from monitorkit.plan.roles import is_leaf
+from monitorkit.plan.roles import channels_first_ranks, is_leaf
 from monitorkit.sources.picking import pick
 
 _KEPT_FEATURES = 8
@@ -101,6 +101,7 @@ def recording(model: nn.Module) -> Iterator[dict[tuple[str, int], Output]]:
             return
         name = sites.name_of(module)
         calls[name] = calls.get(name, 0) + 1
+        tensor = tensor.movedim(1, -1) if tensor.dim() in channels_first_ranks(module) else tensor
         values = (tensor[..., :_KEPT_FEATURES] if tensor.dim() > 1 else tensor).detach()
         eps = torch.finfo(tensor.dtype).eps
         outputs[name, calls[name]] = Output(name, module, values.to(torch.float32, copy=True), eps, is_input)

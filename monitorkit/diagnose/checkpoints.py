@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import re
 import statistics
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,11 +16,14 @@ from torch import Tensor
 
 from monitorkit.errors import abridge, plural
 from monitorkit.kernels.blocks import as_real, stored_values
+from monitorkit.plan.layers import clean_name
 
 _BLOCK = 1 << 22
 # A tensor is an outlier if its largest magnitude is this many times its RMS, or its RMS that of the median matrix.
 _OUTLIER = 50
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "module")
+
+_NO_WEIGHTS = re.compile(r"(?i)optim|^opt|sched|scaler|rng|^(callbacks|loops|hyper_parameters)$")
 
 Loaders = dict[str, Callable[[], Tensor]]
 Row = dict[str, Any]
@@ -72,11 +76,16 @@ def _stand_in(name: str) -> Callable[..., Any]:
 
 
 def _weights_in(loaded: Any) -> Loaders:
-    while isinstance(loaded, Mapping) and (
-        key := next((x for x in _WRAPPERS if isinstance(loaded.get(x), Mapping)), 0)
-    ):
-        loaded = loaded[key]
-    return {name: partial(Tensor.detach, tensor) for name, tensor in _tensors(loaded, "")}
+    """Under the names that the model has without its wrappers. A second model, such as an average, keeps its key."""
+    tensors = dict(_tensors(loaded, ""))
+    for prefix in (f"{wrapper}." for wrapper in _WRAPPERS):
+        # A model's own layers may be called `model` too, so a key has to be a mapping of its own.
+        if isinstance(loaded, Mapping) and isinstance(loaded.get(prefix[:-1]), Mapping):
+            tensors = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
+            break
+    if all(name.startswith("module.") for name in tensors):
+        tensors = {name.removeprefix("module."): tensor for name, tensor in tensors.items()}
+    return {clean_name(name): tensor.detach for name, tensor in tensors.items()}
 
 
 def _tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
@@ -84,7 +93,7 @@ def _tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
         yield name or "tensor", value
     elif isinstance(value, Mapping):
         for key, entry in value.items():
-            if "optimizer" not in str(key):
+            if name or not (isinstance(entry, Mapping) and _NO_WEIGHTS.search(str(key))):
                 yield from _tensors(entry, f"{name}.{key}" if name else str(key))
 
 
@@ -111,7 +120,7 @@ def _stats(name: str, tensor: Tensor) -> Row:
 def inspect(path: Path) -> Inspection:
     rows = [_stats(name, load()) for name, load in open_weights(path).items()]
     if not rows:
-        raise ValueError(f"{path} holds no tensor.")
+        raise ValueError(f"{path} holds no named tensor. For a model that was pickled whole, save its state_dict.")
     matrices = [row for row in rows if len(row["shape"]) > 1 and "float" in row["dtype"] and row["rms"]]
     usual = statistics.median(row["rms"] for row in matrices) if matrices else 0
     for row in rows:

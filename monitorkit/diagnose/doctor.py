@@ -12,7 +12,8 @@ from monitorkit.diagnose.calls import Calls, FunctionCall
 from monitorkit.diagnose.checks import data, forward, leaks, modes, parameters
 from monitorkit.diagnose.checks.base import CannotCheck, Check
 from monitorkit.diagnose.replay import Replay
-from monitorkit.diagnose.sandbox import NeedsOtherRanks, WriteGuard
+from monitorkit.diagnose.sandbox import WriteGuard
+from monitorkit.diagnose.state import Unrepeatable
 from monitorkit.messages import log
 from monitorkit.plan.job import Job, Probe
 from monitorkit.plan.layers import Layer
@@ -142,7 +143,7 @@ class Doctor(Source):
         if isinstance(error, CannotCheck):
             self._reasons[name] = str(error)
             return
-        detail = str(error) if isinstance(error, NeedsOtherRanks) else f"{type(error).__name__}: {error}"
+        detail = str(error) if isinstance(error, Unrepeatable) else f"{type(error).__name__}: {error}"
         reason = f"it could not be run on this model ({detail.splitlines()[0]})"
         if reason not in self._reasons.values():
             log.info("The check %s is left out, since %s.", name, reason)

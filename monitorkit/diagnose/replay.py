@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from monitorkit.diagnose.batches import copied
+from monitorkit.diagnose.batches import copied, size_of
 from monitorkit.diagnose.sandbox import Generators, WriteGuard, sandbox
+from monitorkit.diagnose.state import Restore, attributes_now
 from monitorkit.loop import Rerun
 from monitorkit.sources.base import Sources
 
@@ -20,6 +21,8 @@ class Replay:
 
     Attributes:
         batch, generators, modes: As they were when it began. `modes` has each module's `training`.
+        attributes: What puts the modules' other attributes back to that moment.
+        batch_size: What the loader was told.
         quietly: The context in which no monitor hears the model.
         prepare: Runs within the sandbox, before each pass.
     """
@@ -32,17 +35,26 @@ class Replay:
     epoch: int | None = None
     quietly: Callable[[], AbstractContextManager[Any]] = nullcontext
     prepare: Callable[[], None] = lambda: None
+    attributes: Sequence[Restore] = ()
+    batch_size: int | None = None
 
     @classmethod
     def of(cls, batch: Any, sources: Sources, modules: Sequence[nn.Module]) -> "Replay":
         """Of the micro-batch that is starting."""
         loop, modes = sources.loop, [(module, module.training) for module in modules]
         rerun = Rerun(lambda batch: None) if sources.why_no_rerun() else loop.rerun()
-        return cls(loop.model, copied(batch), Generators.now(loop.device), modes, rerun, loop.epoch(), sources.paused)
+        own = [module for module in modules if not type(module).__module__.startswith("torch.")]
+        replay = cls(loop.model, copied(batch), Generators.now(loop.device), modes, rerun, loop.epoch(), sources.paused)
+        replay.attributes, replay.batch_size = attributes_now(own), loop.batch_size()
+        return replay
+
+    @property
+    def size(self) -> int | None:
+        return size_of(self.batch, self.batch_size)
 
     @contextmanager
     def sandbox(self, guard: WriteGuard) -> Iterator[None]:
-        with self.quietly(), sandbox(self.model, self.generators.device, guard, self.rerun.owners):
+        with self.quietly(), sandbox(self.model, self.generators.device, guard, self.rerun.owners, self.attributes):
             for module, is_training in self.modes:
                 module.training = is_training
             with torch.no_grad():

@@ -1,7 +1,6 @@
 """Running a model so that nothing can tell afterwards."""
 
 import random
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -13,8 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from monitorkit import compat
-
-_DEEPEST = 3  # containers within a module's attributes
+from monitorkit.diagnose.state import Restore, Unrepeatable, remember
 
 
 class Generators(NamedTuple):
@@ -41,10 +39,6 @@ class Generators(NamedTuple):
             np.random.set_state(self.numpy)
 
 
-class NeedsOtherRanks(Exception):
-    """The step called a collective, which the other ranks would never join."""
-
-
 def storage_of(tensor: Tensor) -> Any:
     return tensor.untyped_storage() if tensor.layout == torch.strided and not tensor.is_nested else None
 
@@ -64,7 +58,8 @@ class WriteGuard(compat.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if "c10d" in op.namespace:
-            raise NeedsOtherRanks(f"it calls the collective {op.overloadpacket.__name__.strip('_')}")
+            name = op.overloadpacket.__name__.strip("_")
+            raise Unrepeatable(f"it calls the collective {name}, which no other rank would join")
         written = tensors_among(compat.written_by(op, args, kwargs))
         for tensor in written:
             if storage_of(tensor) not in self._made and torch.Tag.inplace_view not in op.tags:
@@ -85,16 +80,28 @@ class WriteGuard(compat.TorchDispatchMode):
 
 
 @contextmanager
-def sandbox(model: nn.Module, device: torch.device, guard: WriteGuard, owners: Sequence[object] = ()) -> Iterator[None]:
+def sandbox(
+    model: nn.Module,
+    device: torch.device,
+    guard: WriteGuard,
+    owners: Sequence[object] = (),
+    earlier: Sequence[Restore] = (),
+) -> Iterator[None]:
     """Puts back the modules' attributes, buffers and gradients, the generators, and what `guard` has seen written.
 
     Within it the parameters are stand-ins that share the weights' memory but none of their hooks, such as DDP's.
+
+    Args:
+        earlier: Takes the modules' attributes back to an earlier moment, for as long as it lasts.
     """
     with ExitStack() as undo:
         undo.enter_context(torch.inference_mode(False))
         undo.callback(Generators.now(device).restore)
-        for owner in (*model.modules(), *owners):
-            _remember(vars(owner), undo.callback)
+        remember([*model.modules(), *owners], undo)
+        if earlier:
+            for restore in earlier:
+                restore()
+            remember(list(model.modules()), undo)  # what has come back may have to be barred too
         for buffer in (x.data for x in model.buffers() if not is_lazy(x) and not x.is_inference()):
             undo.callback(buffer.copy_, buffer.clone())  # batch norm's op does not declare its writes
         for parameter in model.parameters():
@@ -116,28 +123,3 @@ def replace_tensors(model: nn.Module, replacement: Callable[[Tensor], Tensor]) -
             if tensor not in replaced:
                 replaced[tensor] = replacement(tensor)
             compat.table_of(module, name)[name] = replaced[tensor]
-
-
-def _remember(value: Any, on_exit: Callable[..., Any], depth: int = 0) -> None:
-    """Has a container get its present contents back, and so for those within it."""
-    if isinstance(value, torch.Generator):
-        on_exit(value.set_state, value.get_state())
-    elif isinstance(value, dict | list | set | deque):
-        contents = list(value.items() if isinstance(value, dict) else value)
-        on_exit(_refill, value, contents)
-        for entry in (value.values() if isinstance(value, dict) else value) if depth < _DEEPEST else ():
-            _remember(entry, on_exit, depth + 1)
-
-
-def _refill(container: Any, contents: list[Any]) -> None:
-    now = list(container.items() if isinstance(container, dict) else container)
-    flat = (lambda pairs: [x for pair in pairs for x in pair]) if isinstance(container, dict) else list
-    # One that is unchanged is left alone, since it may be read-only.
-    if len(now) == len(contents) and all(a is b for a, b in zip(flat(now), flat(contents), strict=True)):
-        return
-    container.clear()
-    if isinstance(container, dict):
-        for key, value in contents:
-            container[key] = value
-    else:
-        (container.update if isinstance(container, set) else container.extend)(contents)

@@ -46,7 +46,7 @@ class Tracer(WriteGuard):
         self._sites = Sites(model)
         self.origins: list[Origin] = []
         self.reductions: list[tuple[float, Tensor]] = []
-        self._labels: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()
+        self._labels: WeakKeyDictionary[Any, dict[torch.dtype, Tensor]] = WeakKeyDictionary()
         self._holders: WeakKeyDictionary[Any, list[tuple[str, str, Tensor]]] = WeakKeyDictionary()
         self._from_batch: WeakSet[Any] = WeakSet()
         self._bad_numbers: dict[str, str] = {}  # the batch's plain numbers that are not finite, by how they print
@@ -71,7 +71,7 @@ class Tracer(WriteGuard):
         """The origins of the tensors' non-finite elements, the earliest first."""
         found: set[int] = set()
         for tensor in tensors:
-            values = tensor.detach().coalesce().values() if tensor.is_sparse else tensor.detach()
+            values = _stored(tensor.detach())
             found.update(self._labels_in(values) if _is_traced(values) else ())
         return [self.origins[label - 1] for label in sorted(found)]
 
@@ -90,9 +90,11 @@ class Tracer(WriteGuard):
         call, is_backward = self._call(name, before[0], [] if op.is_view else inputs, is_from_batch)
         if is_from_batch and not is_backward:
             self._note_reduction(op, before, outputs)
-        if op.is_view and name != "lift_fresh" and all(storage_of(x) is storage_of(given[0]) for x in outputs):
+        if op.is_view and name != "lift_fresh" and all(_shares_labels(x, _stored(given[0])) for x in outputs):
             return result
         for index, output in enumerate(outputs):
+            if output.is_sparse:
+                self._pass_on_sparse(given, _stored(output))
             if not _is_traced(output):
                 continue
             if not (bad := ~output.isfinite()).any():
@@ -106,6 +108,12 @@ class Tracer(WriteGuard):
             distinct = tuple(slice(None) if stride else slice(1) for stride in output.stride())
             self._shadow(output)[distinct].copy_(labels[distinct])
         return result
+
+    def _pass_on_sparse(self, given: list[Tensor], values: Tensor) -> None:
+        """Such ops only gather and add, so the earliest origin will do."""
+        inputs = filter(_is_traced, map(_stored, given))
+        if _is_traced(values) and (labels := [label for x in inputs for label in self._labels_in(x)]):
+            self._shadow(values).masked_fill_(~values.isfinite(), min(labels))
 
     def _copy(self, tensor: Tensor) -> Tensor:
         clone = tensor.clone()
@@ -151,9 +159,10 @@ class Tracer(WriteGuard):
         storage = storage_of(tensor)
         reach = tensor.storage_offset() + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
         size = max(reach + 1, storage.nbytes() // tensor.element_size())
-        if storage not in self._labels or len(self._labels[storage]) < size:
-            self._labels[storage] = torch.zeros(size, dtype=torch.int32, device=tensor.device)
-        return self._labels[storage].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        shadows = self._labels.setdefault(storage, {})
+        if len(shadows.get(tensor.dtype, ())) < size:
+            shadows[tensor.dtype] = torch.zeros(size, dtype=torch.int32, device=tensor.device)
+        return shadows[tensor.dtype].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def _labels_in(self, tensor: Tensor, may_be_garbage: bool = False) -> list[int]:
         """Those of its non-finite elements. Any that have none came from outside, and get an origin now."""
@@ -197,8 +206,10 @@ class Tracer(WriteGuard):
 
     def _turned_fault(self, case: "_Case", origin: Origin, output: Tensor, elements: Tensor) -> Tensor:
         """The elements in which an op has made a fault of infinities that were no fault so far."""
+        # A mask may also be the log of one, or the dtype's least value added twice.
+        could_mask = origin.is_mask or origin.call is None or origin.call.op in ("log", "add")
         has_nans = any(tensor.isnan().any() for tensor in case.inputs)
-        if _SOFTMAXES.fullmatch(name_of(case.op)) and origin.value == -math.inf and not has_nans:
+        if _SOFTMAXES.fullmatch(name_of(case.op)) and origin.value == -math.inf and could_mask and not has_nans:
             return elements & output.isnan()
         if not origin.is_mask:
             return torch.zeros_like(elements)
@@ -243,6 +254,14 @@ class _Case:
 def _is_traced(tensor: Tensor) -> bool:
     is_float = (tensor.is_floating_point() and tensor.element_size() > 1) or tensor.is_complex()
     return is_float and storage_of(tensor) is not None and tensor.numel() > 0 and not tensor.is_meta
+
+
+def _stored(tensor: Tensor) -> Tensor:
+    return compat.uncoalesced_values(tensor) if tensor.is_sparse else tensor
+
+
+def _shares_labels(view: Tensor, base: Tensor) -> bool:
+    return storage_of(view) is storage_of(base) and view.dtype == base.dtype
 
 
 def _among(tensor: Tensor, tensors: Sequence[Tensor]) -> bool:

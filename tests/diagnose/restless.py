@@ -25,6 +25,15 @@ class Body(nn.Module):
         return checkpoint(self.layers, x.clone().requires_grad_(), use_reentrant=self.reentrant)
 
 
+class Memory:
+    def __init__(self):
+        self.items, self.count = [], 0
+
+    def add(self, item):
+        self.items.append(item)
+        self.count += 1
+
+
 class Restless(Task):
     """Its step changes all that a step can."""
 
@@ -33,13 +42,15 @@ class Restless(Task):
         self.teacher = nn.Parameter(torch.zeros(8), requires_grad=False)
         self.size = torchmetrics.MeanMetric()
         self.noise = torch.Generator().manual_seed(0)
+        self.dice, self.memory = np.random.default_rng(0), Memory()
         self.calls, self.kept, self.tally = 0, {"train": []}, torch.zeros(())
 
     def training_step(self, batch, batch_idx):
         x = batch.pop("x")
-        x *= 1 + random.random() + np.random.rand() + torch.rand((), generator=self.noise)
+        x *= 1 + random.random() + np.random.rand() + self.dice.random() + torch.rand((), generator=self.noise)
         self.teacher.lerp_(self.net.layers[0].bias.detach(), 0.1)
         self.calls += 1
+        self.memory.add(batch_idx)
         self.tally += 1
         self.kept["train"].append(batch_idx)
         self.size(x.abs().mean())
@@ -60,4 +71,8 @@ def outcome(presets, task, **options):
     fit(orchestrator, task, data, callbacks=[grads], logger=logger, log_every_n_steps=1, **options)
     own = [(step, row) for step, row in logger.rows if not any("/" in key for key in row)]
     state = [everything(task), grads.seen, torch.get_rng_state(), task.noise.get_state(), task.tally]
-    return orchestrator, state, [own, task.calls, task.kept, random.random(), np.random.rand()]
+    return (
+        orchestrator,
+        state,
+        [own, task.calls, task.kept, vars(task.memory), task.dice.random(), random.random(), np.random.rand()],
+    )

@@ -13,6 +13,7 @@ import monitorkit
 from benchmarks.autopsy import STEP, Patient, autopsy_of, batch_at, faulty_line
 from benchmarks.planted import PLANTED, ROW, root_of_zero
 from monitorkit import ConfigError, MonitorOrchestrator
+from monitorkit.diagnose.batches import ids_of, size_of
 from monitorkit.report.explain import explain, verdicts
 from tests.support.faults import assert_identical
 from tests.support.simulated import Meter, on_device
@@ -89,6 +90,61 @@ def test_a_nan_in_the_batch_is_blamed_on_its_entry_although_batch_norm_spreads_i
     (verdict,) = examined(task, data, accumulate_grad_batches=2)
     assert 'The NaN came in with batch["audio"]["mel"], for 1 of 6 samples: row 4 (id 104).' in verdict["text"]
     assert [verdict[key] for key in ("step", "micro_batch", "batch_idx", "phase", "line")] == [1, 1, 3, "input", None]
+
+
+@pytest.mark.parametrize(
+    ("loss", "op"),
+    [
+        (lambda h, ok: nn.functional.cross_entropy(-(h.abs() + 1) / ok, torch.zeros(6).long()), "div"),
+        (lambda h, ok: torch.fft.rfft(h * ok).abs().sqrt().mean(), "sqrt"),
+    ],
+)
+def test_an_infinity_that_is_no_mask_and_complex_values(loss, op):
+    task = Task(lambda: nn.Linear(4, 4))
+    task.loss = lambda batch: loss(task.net(batch), (torch.arange(6)[:, None] != 3).float())
+    assert [(x["op"], x["samples"]) for x in examined(task, batches(1))] == [(op, [3])]
+
+
+def test_a_sparse_gradient():
+    task = Task(lambda: nn.Embedding(9, 2, sparse=True), lambda parameters: torch.optim.SGD(parameters, lr=0.1))
+    task.loss = lambda batch: (task.net(batch).square() * batch[:, None]).sqrt().mean()
+    assert [(x["op"], x["samples"]) for x in examined(task, [torch.tensor([4, 0, 2])])] == [("sqrt", [1])]
+
+
+def test_a_state_that_the_step_carries_over_is_replayed_as_it_was():
+    class Carries(Task):
+        state = 0
+
+        def loss(self, batch):
+            h = self.net(batch) + self.state + batch[:, :1].abs().log()
+            self.state = h.detach().tanh() + 0 * h.detach()
+            return h.square().mean()
+
+    data = batches(3)
+    data[2][1] = 0
+    assert [(x["op"], x["samples"]) for x in examined(Carries(), data)] == [("log", [1])]
+
+
+@pytest.mark.parametrize(
+    ("batch", "told", "size"),
+    [
+        ([torch.zeros(10, 4, 3), torch.zeros(4)], None, None),
+        ([torch.zeros(10, 4), torch.zeros(10, 4)], 4, None),
+        ([torch.zeros(3, 4), torch.zeros(3)], 4, 3),
+        ({"images": [torch.zeros(3, 8, 8)] * 5}, None, None),
+        ({"images": [torch.zeros(3, 8, 8)] * 5, "y": torch.zeros(5)}, None, 5),
+        ({"views": [torch.zeros(6, 8)] * 2}, 6, 6),
+        ({"x": torch.zeros(6, 8), "y": torch.zeros(6), "class_weights": torch.zeros(3)}, None, 6),
+    ],
+)
+def test_the_first_axis_is_taken_for_the_samples_only_if_nothing_speaks_against_it(batch, told, size):
+    assert size_of(batch, told) == size
+
+
+def test_a_label_is_no_id_and_a_long_path_keeps_its_end():
+    batch = {"class_id": torch.tensor([7, 8]), "path": ["a" * 100 + "/1.png", "b/2.png"]}
+    first, second = ids_of(batch, 2)
+    assert (first.endswith("a/1.png"), len(first) < 90, second) == (True, True, "b/2.png")
 
 
 def test_a_plain_number_in_the_batch():

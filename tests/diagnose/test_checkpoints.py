@@ -53,6 +53,13 @@ def test_a_lightning_checkpoint_with_a_config_in_it(capsys):
     assert summary.endswith("All values are finite. No matrix is an outlier.")
 
 
+def test_a_second_model_in_the_file_is_read_too_and_wrappers_leave_no_name(capsys):
+    compiled = {f"_orig_mod.{name}": tensor for name, tensor in weights().items()}
+    torch.save({"model": compiled, "model_ema": {"a.weight": torch.tensor([math.nan])}}, "two.pt")
+    summary, rows = inspected(capsys, "two.pt")
+    assert ("Not finite: model_ema.a.weight." in summary, list(rows)[1:]) == (True, list(weights()))
+
+
 def test_no_code_in_a_checkpoint_runs(capsys):
     class Acts:
         def __reduce__(self):

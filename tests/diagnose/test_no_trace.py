@@ -5,9 +5,10 @@ import torch
 
 from monitorkit import MonitorOrchestrator
 from monitorkit.report.explain import verdicts
+from monitorkit.report.findings import assess
 from tests.diagnose.restless import Restless, outcome
 from tests.support.faults import assert_identical
-from tests.support.training import batches, fit, with_scaler
+from tests.support.training import Task, batches, fit, with_scaler
 
 
 def prepared(setting):
@@ -46,3 +47,15 @@ def test_other_monitors_do_not_hear_the_replay():
         return fit(MonitorOrchestrator.from_preset(presets, counting), Restless(), data)["seen/count/total"]
 
     assert_identical(counts("autopsy"), counts("guarded"))
+
+
+def test_a_step_that_takes_from_an_iterator_is_not_run_again():
+    class Paired(Task):
+        def loss(self, batch):
+            return super().loss(batch + next(self.others))
+
+    task, orchestrator = Paired(), MonitorOrchestrator.from_preset("doctor")
+    task.others = iter(batches(6))
+    fit(orchestrator, task, batches(5))
+    assert_identical(list(task.others), batches(6)[5:])
+    assert "it uses `others`, which cannot be wound back" in assess(orchestrator.run_dir).unchecked["sample_mixing"]

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from monitorkit.diagnose import batches
 from monitorkit.diagnose.calls import Calls, FunctionCall, Output, recording
 from monitorkit.diagnose.replay import Replay, loss_in
-from monitorkit.diagnose.sandbox import Generators, WriteGuard
+from monitorkit.diagnose.sandbox import WriteGuard
 from monitorkit.errors import abridge
 from monitorkit.plan.layers import Layer
 from monitorkit.sources.base import Evidence, Sources
@@ -27,7 +27,6 @@ class Pass(NamedTuple):
 
     outputs: dict[tuple[str, int], Output]
     loss: Tensor | None
-    is_random: bool
 
 
 class Check:
@@ -78,8 +77,7 @@ class Check:
                 change()
             with calls or torch.no_grad():
                 loss = loss_in(replay.forward(batch))
-            now, before = Generators.now(replay.generators.device).tensors, replay.generators.tensors
-        return Pass(outputs, loss, any(not torch.equal(now[device], before[device]) for device in now))
+        return Pass(outputs, loss)
 
 
 def named(layers: Sequence[Layer]) -> str:

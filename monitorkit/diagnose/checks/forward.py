@@ -14,20 +14,24 @@ from monitorkit.sources.base import Evidence
 
 # Autograd's nodes for ops that move values about and change none.
 _PASSES_ON = re.compile(
-    r"(Unsafe)?View|Reshape|(Uns|S)queeze|T(ranspose)?Back|Permute|Slice|Select|Index|Clone|ToCopy|Alias|Expand"
+    r"(Unsafe)?View|Reshape|(Uns|S)queeze|T(ranspose)?Back|Permute|Slice|Select|Index|Clone|ToCopy|Alias|Expand|Stack"
 )
+_BARELY_CHANGES = re.compile(r"Add(?!mm)|Mul|Clamp|NativeDropout")  # an epsilon, or dropout
 _LAYERS = re.compile(r"linear|conv(_transpose)?\dd|addmm|lstm|gru|rnn_(tanh|relu)|multi_head_attention_forward")
 _NORMS = re.compile(r"(batch|layer|group|instance|rms)_norm|embedding")
 _ELEMENTWISE_LOSSES = re.compile(r"(mse|l1|smooth_l1|huber|poisson_nll|soft_margin)_loss|kl_div")
 _FEWEST_UNITS, _FEWEST_VALUES = 8, 16
 
 
-def _maker(tensor: Tensor) -> str:
-    """The name of the autograd node that computed the tensor's values."""
+def _maker(tensor: Tensor, nearly: bool = False) -> str:
+    """The name of the autograd node that computed the tensor's values or, if `nearly`, those before some constants."""
     node: Any = tensor.grad_fn
-    while node is not None and _PASSES_ON.match(node.name()):
-        node = node.next_functions[0][0]
-    return "" if node is None else node.name()
+    while node is not None:
+        inputs = [source for source, _ in node.next_functions if source is not None]
+        if not (_PASSES_ON.match(node.name()) or (nearly and len(inputs) == 1 and _BARELY_CHANGES.match(node.name()))):
+            return node.name()
+        node = inputs[0]
+    return ""
 
 
 def _is_trained(value: Any) -> bool:
@@ -65,7 +69,9 @@ class SoftmaxTwice(_OfLosses):
     def fault(self, call: FunctionCall) -> str | None:
         if call.name not in ("cross_entropy", "log_softmax", "binary_cross_entropy_with_logits"):
             return None
-        maker = re.match("Softmax|Sigmoid", _maker(call.argument(0, "input")))
+        # A scaled sigmoid may be a way to bound the logits.
+        given = call.argument(0, "input")
+        maker = re.match("Sigmoid", _maker(given)) or re.match("Softmax", _maker(given, nearly=True))
         return maker and f"{call.name} wants logits, but gets the output of a {maker[0].lower()}"
 
 
@@ -80,21 +86,25 @@ class MissingLog(_OfLosses):
 
 
 class LossBroadcast(_OfLosses):
-    """A loss of torch's with shapes that both grow, or a column minus a row of which only one is trained."""
+    """A loss of torch's with shapes that both grow, or a column minus or times a row of which only one is trained."""
 
     def fault(self, call: FunctionCall) -> str | None:
         a, b = call.argument(0, "input"), call.argument(1, "target")
         if not (isinstance(a, Tensor) and isinstance(b, Tensor)) or a.is_nested or b.is_nested:
             return None
-        if call.name in ("sub", "rsub"):
+        if call.name in ("sub", "rsub", "mul", "rmul"):
             is_crossed = {a.shape, b.shape} == {(a.numel(),), (a.numel(), 1)} and a.requires_grad != b.requires_grad
+        elif _ELEMENTWISE_LOSSES.fullmatch(call.name) and a.dim() and b.dim():
+            # Pairs within each sample, as of quantiles, are meant. A target that is (N, N) has been broadcast before.
+            grows = torch.broadcast_shapes(a.shape, b.shape).numel() > max(a.numel(), b.numel())
+            is_crossed = (grows and (a.dim() != b.dim() or len(a) != len(b))) or b.shape == (a.numel(),) * 2
         else:
-            is_crossed = bool(_ELEMENTWISE_LOSSES.fullmatch(call.name))
-        if not is_crossed or (shape := torch.broadcast_shapes(a.shape, b.shape)).numel() <= max(a.numel(), b.numel()):
+            return None
+        if not is_crossed or a.numel() == 1:
             return None
         return (
-            f"Shapes {tuple(a.shape)} and {tuple(b.shape)} broadcast to {tuple(shape)} in {call.name}, "
-            "so every prediction is compared with every target"
+            f"Shapes {tuple(a.shape)} and {tuple(b.shape)} broadcast against each other in {call.name}, "
+            "so every sample is paired with every other"
         )
 
 

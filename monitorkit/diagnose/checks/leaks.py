@@ -5,17 +5,17 @@ from itertools import count, product
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from monitorkit.diagnose import batches
 from monitorkit.diagnose.calls import Calls, FunctionCall, Output, has_weights
 from monitorkit.diagnose.checks.base import SOUND, CannotCheck, Check, Pass
+from monitorkit.diagnose.sites import Site
 from monitorkit.plan.roles import type_names
 from monitorkit.sources.base import Evidence
 from monitorkit.sources.picking import tensors_in
 
 _MIXED = 0.1  # the share of an output from which a module is named
-_SOFTMAXES = (nn.Softmax, nn.LogSoftmax)
 
 
 def _comparable(*passes: Pass) -> Iterator[tuple[Output, ...]]:
@@ -26,18 +26,24 @@ def _comparable(*passes: Pass) -> Iterator[tuple[Output, ...]]:
 
 
 class SampleMixing(Check):
-    """An element that changes with the even samples and also with the odd ones is mixed, whatever the layout."""
+    """An element that changes with the even samples and also with the odd ones is mixed, whatever the layout.
+
+    Many models mix samples on purpose, so it is a warning only where the mistake itself has been seen too.
+    """
 
     probes = True
 
     def answer(self) -> Evidence:
-        plain = self.probe()
+        size = self.replay and self.replay.size
+        slips = _Slips(size or 0)
+        plain = self.probe(calls=Calls(self.model, {"": slips.listen}))
         assert self.replay is not None
-        batch = self.replay.batch
-        shapes = [tensor.shape for _, tensor in tensors_in(batch) if tensor.dim() and not tensor.is_nested]
-        size = batches.size_of(batch)
-        if size is None or size < 2 or any(shape[0] != size for shape in shapes):
+        if not size or size < 2:
             raise CannotCheck("the batch is not two or more samples along its first axis")
+        if site := slips.softmax:
+            text = f"The loss gets a softmax over the samples of the batch, at {site.place}."
+            return Evidence(1, text, site.module, "Give it the axis of the classes.")
+        batch = self.replay.batch
         orders = ([(row + 1) % size if row % 2 == half else row for row in range(size)] for half in (0, 1))
         even, odd = (self.probe(batches.with_rows(batch, order)) for order in orders)
         shares = [(base, _overlap(base, a, b)) for base, a, b in _comparable(plain, even, odd)]
@@ -49,29 +55,14 @@ class SampleMixing(Check):
         # Mixup mixes before the model, and batch norm without running statistics by design.
         if not share or first.is_input or any("BatchNorm" in name for name in type_names(first.module)):
             return SOUND
-        cause = self._cause(first, last, plain, size)
+        cause = None
+        if slips.reshape:
+            cause = f"The reshape at {slips.reshape.place} moves the batch's axis: use transpose or permute."
+        elif getattr(first.module, "batch_first", None) is False:
+            cause = "It takes (time, batch, features): set batch_first=True, or transpose its input."
         text = f"A sample's output depends on other samples of its batch, from {first.name} on."
+        shapes = [tensor.shape for _, tensor in tensors_in(batch) if tensor.shape[:1] == (size,)]
         return Evidence(share, text, first.name, cause, is_certain=cause is not None and self._is_batch_first(shapes))
-
-    def _cause(self, first: Output, last: Output, plain: Pass, size: int) -> str | None:
-        """Where it is known. Layers that compare samples on purpose treat them all alike, in any order."""
-        if getattr(first.module, "batch_first", None) is False:
-            return "It takes (time, batch, features): set batch_first=True, or transpose its input."
-        if isinstance(first.module, _SOFTMAXES):
-            return "It normalises over the batch: give it the axis of the classes."
-        assert self.replay is not None
-        rolled = self.probe(batches.with_rows(self.replay.batch, [*range(1, size), 0]))
-        pair = next(((a, b) for a, b in _comparable(plain, rolled) if a is last), None)
-        held = [x for module in self.model.modules() for x in (*vars(module).values(), *module.buffers(recurse=False))]
-        is_graph = any(
-            isinstance(x, Tensor) and (x.is_sparse or x.shape.count(size) > 1 or x.shape[:1] == (2,)) for x in held
-        )
-        if pair is None or plain.is_random or is_graph:
-            return None
-        before, after = (output._replace(values=output.values.flatten().sort().values) for output in pair)
-        if before.differs_from(after).float().mean() < _MIXED:
-            return None
-        return "Look before it for a view or reshape that should be a transpose or permute."
 
     def _is_batch_first(self, shapes: list[torch.Size]) -> bool:
         """A batch of (time, batch) tokens looks like one of (batch, time), unless its loader tells."""
@@ -79,8 +70,31 @@ class SampleMixing(Check):
         return not is_ambiguous or self.sources.loop.batch_size() == shapes[0][0]
 
 
+class _Slips:
+    """A listener for the first reshape that moves the batch's axis, and for a loss that gets a softmax over it."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._over_samples: tuple[Tensor, Site] | None = None
+        self.reshape: Site | None = None
+        self.softmax: Site | None = None
+
+    def listen(self, call: FunctionCall) -> None:
+        x, size = call.argument(0, "input"), self._size
+        if not isinstance(x, Tensor) or x.is_nested:
+            return
+        if call.name in ("view", "reshape") and x.shape.count(size) == call.result.shape.count(size) == 1:
+            before, after = (shape[: shape.index(size)].numel() for shape in (x.shape, call.result.shape))
+            self.reshape = self.reshape or (call.site() if before != after else None)
+        elif call.name in ("softmax", "log_softmax") and call.argument(1, "dim") == 0:
+            if x.dim() == 2 and len(x) == size != x.size(1):
+                self._over_samples = call.result, call.site()
+        elif call.name in ("nll_loss", "cross_entropy") and self._over_samples and self._over_samples[0] is x:
+            self.softmax = self._over_samples[1]
+
+
 def _is_layer(output: Output) -> bool:
-    return not output.is_input and (has_weights(output.module) or isinstance(output.module, _SOFTMAXES))
+    return not output.is_input and has_weights(output.module)
 
 
 def _overlap(base: Output, even: Output, odd: Output) -> float:
@@ -120,7 +134,8 @@ class FutureLeak(Check):
             self._targets.append(target.masked_fill(target == call.kwargs.get("ignore_index", -100), -1))
 
     def _tasks(self) -> Iterator[_Task]:
-        layouts = product((1, 0), enumerate(self._tokens), self._targets, (False, True), (False, True))
+        # The last first: an encoder may rightly see all of what its decoder has to predict.
+        layouts = product((1, 0), reversed([*enumerate(self._tokens)]), self._targets, (False, True), (False, True))
         for shift, (call, tokens), target, is_time_first, is_target_time_first in layouts:
             if tokens.dim() != 2:
                 continue
@@ -171,7 +186,7 @@ class FutureLeak(Check):
         same, other = Calls(self.model, {}), Calls(self.model, {})
         other.substitute = other_tokens
         for before, after in _comparable(self.probe(calls=same), self.probe(calls=other)):
-            if before.values.dim() == 3 and not before.is_input:
+            if before.values.dim() == 3 and _is_layer(before):
                 changed = before.differs_from(after).any(-1)
                 layouts = (changed.T, changed) if task.is_time_first else (changed, changed.T)
                 if (aligned := next((x for x in layouts if x.shape == shape), None)) is not None:

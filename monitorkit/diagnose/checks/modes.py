@@ -47,6 +47,8 @@ class EvalMode(Check):
 
 
 def _is_dropout(module: nn.Module) -> bool:
+    if isinstance(module, nn.RNNBase):
+        return module.dropout > 0 and module.num_layers > 1
     rate = next((getattr(module, name) for name in ("p", "drop_prob") if hasattr(module, name)), 0)
     return any(re.search("Dropout|DropPath|StochasticDepth", name) for name in type_names(module)) and bool(rate)
 

@@ -1,6 +1,7 @@
 """Checks of what trains: which parameters get gradients and updates."""
 
 import re
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -19,7 +20,9 @@ from monitorkit.sources.base import Evidence, Sources
 from monitorkit.sources.parameters import held_by
 
 _SAMPLED = 256  # elements of a tensor, to tell whether it moves
-_FOLLOWERS = re.compile(r"(?i)target|teacher|momentum|(^|[._])(ema|ref|old)([._]|$)")
+_FOLLOWERS = re.compile(
+    r"(?i)teacher|momentum|(^|[._])(ema|ref|old)([._]|$)|target(_?(net\w*|model|encoder|critic\w*|q\w*))?\."
+)
 
 
 def _sample(tensor: Tensor) -> Tensor:
@@ -100,12 +103,34 @@ class NoGradient(_OfParameters):
 
     probes = True
 
+    def __init__(self, sources: Sources) -> None:
+        super().__init__(sources)
+        self._before: dict[Layer, Tensor] = {}
+
+    def begin(self) -> None:
+        super().begin()
+        self._before = self._before or {layer: _sample(weight) for layer, weight in self.trainable().items()}
+
+    def _is_copy(self, layers: Collection[Layer]) -> bool:
+        """Whether these began as a copy of weights that train, as a target network does."""
+        before = {layer: tuple(sample.tolist()) for layer, sample in self._before.items()}
+        trained = {before.get(layer) for layer in self.reached}
+        copies = [before[layer] in trained for layer in layers if len(set(before.get(layer, ()))) > 1]
+        return bool(copies) and all(copies)
+
     def answer(self) -> Evidence:
-        held = held_by(*self.sources.optimizers)
+        if not self.stepped:
+            return Evidence(
+                1, "No optimizer has stepped so far.", None, "Unless that is meant, call its step().", False
+            )
+        held, before = held_by(*self.sources.optimizers), self._before
         starved = {x: p for x, p in self.trainable().items() if id(p) in held and x not in self.reached}
+        # One that moves all the same is updated by hand, as an average is.
+        starved = {x: p for x, p in starved.items() if x not in before or torch.equal(before[x], _sample(p))}
         if not starved:
             return SOUND
         suspects = [x for x in starved if x.owner.training and not _FOLLOWERS.search(x.name)]
+        suspects = [] if self._is_copy(suspects) else suspects
         if cut_off := self._cut_off(suspects, starved):
             text = f"The step depends on {named(cut_off)}, but no gradient ever got there."
             return Evidence(len(cut_off), text, cut_off[0].name)
