@@ -38,6 +38,7 @@ class Loop:
         is_manual: The model's code calls backward and the optimizers, as it likes.
         is_evaluating: The model is being evaluated between two steps, which the loop has no hooks for.
         is_told_late: It learns of a backward pass only afterwards, with a loss that has no scale.
+        steps_together: Its optimizers step on one backward, so a clip may carry one's NaN over to the others.
         has_metrics: It sees what the model logs.
         hooks: Those that it calls, if not all.
         reruns_loss: Its `rerun` reaches the loss, and not only the model's output.
@@ -54,6 +55,7 @@ class Loop:
     reruns_loss = True
     is_told_late = False
     has_metrics = True
+    steps_together = False
     hooks: Collection[str] | None = None
     owns_gradients: str | None = None
 

@@ -9,12 +9,13 @@ from torch.optim import LBFGS
 
 from monitorkit.config.spec import Config, MonitorSpec, Options
 from monitorkit.distributed.planning import distribute
-from monitorkit.errors import ConfigError, Fault, abridge, in_bytes
+from monitorkit.errors import ConfigError, Fault, abridge, in_bytes, plural
 from monitorkit.kernels.choice import why_not_triton
 from monitorkit.plan.compile import compile_plan
 from monitorkit.plan.job import BLAME, Job, Plan, Read
 from monitorkit.plan.layers import Inventory, Layer, tensors_of
 from monitorkit.sources.base import Sources
+from monitorkit.sources.parameters import held_by
 from monitorkit.stats.distribution import BUCKETS
 
 MOST_SKETCHES = 8192  # 2 GiB
@@ -69,6 +70,7 @@ def checked_plan(
         faults += [
             Fault(spec.path("then"), list(spec.actions), problem) for spec in config.monitors if spec.changes_step
         ]
+    _note_unguarded(plan, sources)
     _check_memory(plan, faults)
     if _chart_keys(outlooks).total() > config.options.max_keys:
         outlooks = _without_charted_digests(plan, outlooks, config.options)
@@ -95,6 +97,15 @@ def _keep_what_is_offered(plan: Plan, planned: Collection[str], sources: Sources
             faults.append(Fault(spec.path("source"), spec.source, reason))
         elif lacking := [hook for hook in spec.hook if hook not in hooks]:
             plan.remarks.append(f"{name} is not read at {', '.join(lacking)}, which this loop does not have.")
+
+
+def _note_unguarded(plan: Plan, sources: Sources) -> None:
+    guards = [job.spec.name for job in plan.jobs if job.spec.changes_step and job.spec.source_info.is_weight_gradient]
+    if guards and (strays := held_by(*sources.optimizers) - set(map(id, sources.loop.model.parameters()))):
+        plan.notes.append(
+            f"The optimizer holds {plural(len(strays), 'tensor')} that the model does not, and {guards[0]} cannot see "
+            "a bad gradient there. Make them parameters of the model."
+        )
 
 
 def _without_autopsy(spec: MonitorSpec) -> MonitorSpec:

@@ -14,8 +14,9 @@ from transformers import Trainer, TrainerCallback
 
 from monitorkit.errors import MonitorError
 from monitorkit.loop import Rerun
+from monitorkit.loops.attachment import Attachment
 from monitorkit.loops.own import OwnLoop
-from monitorkit.loops.plain import Attachment, config_of
+from monitorkit.loops.plain import config_of
 from monitorkit.patching import patched
 from monitorkit.sinks.plain import active_wandb_run
 from monitorkit.sinks.wandb import WandbSink

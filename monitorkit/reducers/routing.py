@@ -52,10 +52,7 @@ class Routing(Reducer):
         """`offer` takes the tensors."""
 
     def offer(self, layer: Layer, tensor: Tensor, factor: Tensor | None = None, mask: Tensor | None = None) -> None:
-        """Logits have an entry for each expert. Integers that do are counts or a one-hot mask, and no indices."""
-        if not tensor.dim() or not tensor.numel() or tensor.dtype == torch.bool:
-            return
-        if tensor.is_floating_point() != (tensor.size(-1) == self._experts[layer]):
+        if not tensor.numel():
             return
         try:
             with plain_math(tensor.device):

@@ -2,7 +2,9 @@
 
 import math
 import os
+import re
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -70,6 +72,7 @@ class Ledger:
         self._skipped: set[int] = set()
         self._clipped: set[int] = set()
         self._tested: set[str] = set()
+        self._readings: Counter[tuple[str, str]] = Counter()
         self._reasons: dict[str, str] = {}
         self._state: str | None = None
         self._names: dict[str, str] = {}
@@ -119,7 +122,11 @@ class Ledger:
             # With a history that has not filled, a rule still tests that the reading is finite.
             is_tested = stat in (when.get("stat"), words.split_history(when.get("stat") or "")[0])
             if is_tested and step >= when.get("after", 0) and any(cell is not None for cell in column):
-                self._tested.add(name)
+                self._readings[label, stat] += (monitor.get("log_every") or 1) // (monitor.get("every") or 1)
+                if self._readings[label, stat] >= when.get("patience", 1):
+                    self._tested.add(name)
+                else:
+                    self._reasons[name] = f"it needs {when['patience']} readings in a row"
             if bad := _nonfinite(column):
                 self._add_lapse(values, words.name_of(stat, monitor), column, bad)
             elif (monitor.get("source"), stat) in _COURSES and "total" in values.layout.groups[:1]:
@@ -174,7 +181,10 @@ class Ledger:
             layer = verdicts[0]["layer"] or (layer if kind != NONFINITE else None)
             # An autopsy tells the whole story, and the ring's verdict follows on from the firing.
             story = verdicts[0]["story"]
-            text = story if verdicts[0]["is_replayed"] else f"{text or verdicts[0]['cause']} {story}"
+            if verdicts[0]["is_replayed"]:
+                text = story
+            else:
+                text = f"{text or verdicts[0]['cause']} {re.sub(f'^At step {steps[0]},? ', 'In that step, ', story)}"
         if len(steps) > 1:
             text += self._tally(steps, "\n" if "\n" in text else " ")
         step = min([*steps, *(verdict["step"] for verdict in verdicts)])

@@ -148,7 +148,8 @@ def severity_of(firing: Fields, monitor: Fields) -> str:
         return "error"
     if firing.get("threshold") is None:
         return "warning"
-    return (monitor.get("when") or {}).get("severity") or ("note" if actions <= {"clip"} else "warning")
+    is_routine = actions <= {"clip"} and not firing.get("skipped")
+    return (monitor.get("when") or {}).get("severity") or ("note" if is_routine else "warning")
 
 
 def monitor_name(label: str, monitors: Fields) -> str:

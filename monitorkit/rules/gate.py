@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from monitorkit import compat
 from monitorkit.devices import move
+from monitorkit.errors import MonitorError
 from monitorkit.patching import patched
 from monitorkit.rules.backups import weights_of
 
@@ -59,6 +60,8 @@ class Gate:
         self._evaluates_twice = False
         self._is_known = type(optimizer).step.__module__.startswith("torch.")
         self._patches.enter_context(patched(optimizer, "step", self._gated_step(optimizer.step)))
+        if may_skip:
+            self._patches.enter_context(optimizer.register_step_pre_hook(self._before_any_step))
         for first, second in (names for names in _HALVES if hasattr(optimizer, names[0])):
             self._evaluates_twice = True
             for holder in (optimizer, *wrappers):
@@ -113,6 +116,20 @@ class Gate:
 
         return gated
 
+    @torch.compiler.disable
+    def _before_any_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """A `step` that was bound before the gate came goes round it. With no gradients, it does nothing."""
+        if self._is_inside:
+            return
+        if any(map(callable, (*args[1:], kwargs.get("closure")))):
+            raise MonitorError(
+                "A guard cannot skip a step with a closure unless it is called as `optimizer.step(...)`."
+            )
+        if self._verdict():
+            optimizer.zero_grad(set_to_none=True)
+            self._on_skip(True)
+
+    @torch.compiler.disable
     def _begin(self) -> None:
         self._evaluations, self._is_dropped = 0, False
         if self._may_skip and (self._evaluates_twice or not self._is_known):
@@ -120,6 +137,7 @@ class Gate:
             if self._evaluates_twice or sum(tensor.nbytes for tensor in weights) <= _MOST_BYTES_IN_CASE:
                 self._backup = [tensor.clone() for tensor in weights]
 
+    @torch.compiler.disable
     def _decide(self, loss: Any) -> Any:
         self._evaluations += 1
         self._evaluates_twice |= self._evaluations > 1
@@ -134,6 +152,7 @@ class Gate:
             raise _Skipped(loss)
         return loss
 
+    @torch.compiler.disable
     def _undo(self) -> None:
         self._is_dropped = True
         weights, backup = weights_of(self._optimizer), self._backup or []

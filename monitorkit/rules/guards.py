@@ -85,7 +85,7 @@ class Guards:
         if optimizer not in self._announced:
             self._announce(self._optimizers[optimizer])
         self._announced.discard(optimizer)
-        binding = self._binding(optimizer)
+        binding = self._verdicts if self._loop.steps_together else self._binding(optimizer)
         self._obeyed.update(binding)
         # The scaler's own skips too: on the first step, one would leave fused SGD's momentum uninitialised.
         return _any([verdict.is_bad_batch for verdicts in binding.values() for verdict in verdicts])

@@ -8,7 +8,6 @@ from torch import Tensor
 
 Path = tuple[int | str, ...]
 EVERY: Path = ("*",)
-EVERY_NUMBER: Path = ("*", "*")  # integer tensors too
 _DEEPEST = 16  # a batch object may refer back to itself
 
 

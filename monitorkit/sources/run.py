@@ -77,7 +77,8 @@ class RunFacts(Source):
             self._note_loss(loss.clone() if loss.numel() == 1 else loss.float().mean(), 1, None)
 
     def _note_loss(self, loss: Tensor, gain: float, scale: Tensor | None) -> None:
-        self._awaits_loss = False  # LBFGS comes back with the losses of its line search
+        # LBFGS comes back with the losses of its line search. A loop of one's own tells each optimizer's.
+        self._awaits_loss = self.context.loop.is_told_late
         self._loss = Average([*self._loss.values, loss.detach()], gain, scale)
 
     def release(self) -> None:

@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from monitorkit import compat
-from monitorkit.sources.picking import EVERY, EVERY_NUMBER, Path, pick, pick_argument, pick_every, replaced
+from monitorkit.sources.picking import EVERY, Path, pick, pick_argument, pick_every, replaced
 
 _TAPS: "WeakValueDictionary[int, Tap]" = WeakValueDictionary()
+Picker = Callable[[Any], list[Tensor]]  # of a module's output
 _IDS = itertools.count()
 # A replayed CUDA graph would not call the listener. A torch without this tag builds none around a CPU token.
 _NO_CUDA_GRAPH: dict[str, Any] = (
@@ -28,7 +29,9 @@ _NO_CUDA_GRAPH: dict[str, Any] = (
 class Tap:
     """A listener to one tensor of one module's calls, between `attach` and `detach`."""
 
-    def __init__(self, module: nn.Module, source: str, path: Path | None, listener: Callable[[Tensor], None]) -> None:
+    def __init__(
+        self, module: nn.Module, source: str, path: Path | Picker | None, listener: Callable[[Tensor], None]
+    ) -> None:
         self._module = module
         self._is_input, self._is_gradient = source == "input", source == "output_grad"
         self._path = path
@@ -54,8 +57,10 @@ class Tap:
         return compat.Inert, ()
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], last: Any) -> Any:
-        if self._path in (EVERY, EVERY_NUMBER):
-            tensors = pick_every((args, last) if self._is_input else last, self._path == EVERY_NUMBER)
+        if callable(self._path):
+            tensors = self._path(last)
+        elif self._path == EVERY:
+            tensors = pick_every((args, last) if self._is_input else last)
         else:
             tensor = pick_argument(args, last, self._names, self._path) if self._is_input else pick(last, self._path)
             tensors = [] if tensor is None else [tensor]

@@ -59,4 +59,4 @@ def starved_experts(row: Mapping[str, Any]) -> str | None:
     loads = histogram.counts
     mean = sum(loads) / len(loads)
     starved = [str(expert) for expert, tokens in enumerate(loads) if tokens < _STARVED * mean]
-    return f"Of its {len(loads)} experts, these got almost no tokens: {abridge(starved, 16)}."
+    return f"Expert{'s' * (len(starved) > 1)} {abridge(starved, 16)}, of {len(loads)}, got almost no tokens."

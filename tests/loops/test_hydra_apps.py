@@ -43,7 +43,7 @@ CONFIGS = {
 def launch(style, *overrides):
     Path("app.yaml").write_text(f"style: {style}\n{CONFIGS[style]}\n")
     Path("app.py").write_text(f"import sys; sys.path.append({str(REPO)!r})\n{APP}")
-    return run_recipe(Path("app.py").absolute(), "hydra.run.dir=job", *overrides)
+    return run_recipe(Path("app.py").absolute(), *overrides, "hydra.run.dir=job")
 
 
 @pytest.mark.parametrize("style", ["none", "list", "dict", "late", "under trainer"])
@@ -58,6 +58,11 @@ def test_monitors_that_are_asked_for_run_once_beside_the_apps_own_callbacks(styl
 def test_nothing_runs_unless_it_is_asked_for(overrides):
     assert "monitorkit" not in launch("none", *overrides)
     assert not Path("job/monitorkit").exists()
+
+
+def test_each_job_of_a_sweep_over_presets_and_styles_is_monitored_once():
+    launch("dict", "--multirun", "hydra.sweep.dir=sweep", "+monitorkit=health,guarded", "style=dict,none")
+    assert [len(list(Path(f"sweep/{job}/monitorkit").iterdir())) for job in range(4)] == [1] * 4
 
 
 def test_an_app_that_makes_no_trainer_is_told():

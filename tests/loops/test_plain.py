@@ -110,7 +110,63 @@ def test_optimizers_that_take_turns_are_read_and_guarded_apart(caplog):
                 optimizer.step()
     assert_identical(states[2].head.weight, states[1].head.weight)
     assert not torch.equal(states[2].stem.weight, states[1].stem.weight)
+    assert series(monitor.run_dir)["loss_spikes/loss/total"][1] == torch.inf
     assert list(series(monitor.run_dir)["skip_nonfinite.opt1/fired/total"].values()) == [0, 1, 1]
+
+
+@pytest.mark.parametrize("style", ["bound before", "compiled", "closure", "two optimizers and one clip"])
+def test_a_guard_skips_however_the_step_is_called(style, caplog):
+    model, optimizer = parts()
+    optimizers = (
+        [torch.optim.SGD(x.parameters(), lr=0.01) for x in (model.stem, model.head)] if "two" in style else [optimizer]
+    )
+    take_step = {"bound before": optimizer.step, "compiled": torch.compile(lambda: optimizer.step(), backend="eager")}
+    states = []
+
+    def backward():
+        model.zero_grad()
+        (loss := model(x).square().mean()).backward()
+        model.head.bias.grad /= index != 1
+        monitor.observe(loss)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        return loss
+
+    with monitorkit.attach(model, optimizers, "guarded", "monitorkit.every=1", on_error="raise") as monitor:
+        for index, x in enumerate(batches(4)):  # noqa: B007
+            states.append(copy.deepcopy(model.state_dict()))
+            if style == "closure":
+                optimizer.step(backward)
+                continue
+            backward()
+            for each in optimizers:
+                take_step.get(style, each.step)()
+    assert_identical(states[2], states[1])
+    assert not torch.equal(states[3]["head.weight"], states[2]["head.weight"])
+    assert all(weight.isfinite().all() for weight in model.parameters())
+    assert list(series(monitor.run_dir)["loss_spikes/loss/total"]) == [0, 1, 2, 3]
+    assert len(warnings_in(caplog)) == 1
+
+
+def test_lbfgs_counts_one_step_however_often_it_evaluates(caplog):
+    model, _ = parts()
+    optimizer, x = torch.optim.LBFGS(model.parameters(), max_iter=3), batches(1)[0]
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := model(x).square().mean()).backward()
+        monitor.observe(loss)
+        return loss
+
+    with monitorkit.attach(model, optimizer, {"m": {"source": "run", "stats": "loss", "every": 1}}) as monitor:
+        losses = {index: optimizer.step(closure).item() for index in range(3)}
+    assert (series(monitor.run_dir)["m/loss/total"], warnings_in(caplog)) == (pytest.approx(losses), [])
+
+
+def test_a_guard_says_that_it_cannot_see_a_tensor_outside_the_model(caplog):
+    model, optimizer = parts()
+    optimizer.add_param_group({"params": [nn.Parameter(torch.ones(()))]})
+    monitorkit.attach(model, optimizer, "guarded").close()
+    assert "holds 1 tensor that the model does not" in warnings_in(caplog)[0]
 
 
 def test_with_a_step_function_the_autopsy_reaches_the_loss_and_without_one_it_says_so():

@@ -106,6 +106,24 @@ def test_the_indices_that_a_router_returns_count_and_not_its_logits():
     assert_routing(fit(moe(), task, data), "net.gate", logits.detach(), indices)
 
 
+def test_dense_weights_and_a_one_hot_mask_beside_the_logits_are_not_counted():
+    class Wordy(nn.Linear):
+        def forward(self, x):
+            logits = super().forward(x)
+            return nn.functional.one_hot(logits.argmax(-1), EXPERTS), logits.sigmoid(), logits
+
+    task, data = resting(Mixture), batches(1, (9, 4))
+    task.net.gate = Wordy(4, EXPERTS)
+    task.loss = lambda batch: task.net.gate(batch)[2].mean() + task.net.experts[0](batch).mean()
+    logits = task.net.gate(data[0])[2].detach()
+    assert_routing(fit(moe(), task, data), "net.gate", logits, logits.topk(2).indices)
+
+
+def test_a_run_that_is_too_short_for_the_rule_gets_no_all_clear():
+    fit(orchestrator := moe(), resting(lambda: Mixture((9, 9, 0, 0))), batches(30, (32, 4)))
+    assert assess(orchestrator.run_dir).unchecked == {"dead_experts": "it needs 2 readings in a row"}
+
+
 def test_dead_experts_are_named_within_150_steps_of_the_collapse(caplog):
     def collapse(task):
         if task.global_step == 51:
@@ -115,7 +133,7 @@ def test_dead_experts_are_named_within_150_steps_of_the_collapse(caplog):
     fit(orchestrator, resting(Mixture), batches(200, (8, 4)), callbacks=[Spy("on_train_batch_end", collapse)])
     (finding,) = monitorkit.findings(orchestrator.run_dir)
     assert (finding["kind"], finding["layer"], 51 < finding["step"] <= 201) == ("dead_experts", "net.gate", True)
-    assert "Of its 4 experts, these got almost no tokens: 1, 3." in finding["text"]
+    assert "Experts 1, 3, of 4, got almost no tokens." in finding["text"]
 
 
 @pytest.mark.parametrize(("bias", "tokens", "verdict"), [((0, 0, 0, -1), 16, "ok"), ((9, 9, 0, 0), 1, "unchecked")])
