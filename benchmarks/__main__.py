@@ -9,6 +9,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from itertools import product
 
+import rich
 import torch
 
 from benchmarks.measure import DEVICE, ON_GPU
@@ -36,7 +37,8 @@ def main() -> None:
     suites = parser.parse_args().suites or SUITES
     if unknown := set(suites) - set(SUITES):
         parser.error(f"unknown suite {', '.join(unknown)}; choose from {', '.join(SUITES)}")
-    logging.disable(logging.INFO)
+    logging.disable(logging.WARNING)  # a monitor that fails here raises
+    rich.get_console().quiet = True
     warnings.simplefilter("ignore")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce each start and stop
     hardware = torch.cuda.get_device_name() if ON_GPU else f"CPU, {torch.get_num_threads()} threads"

@@ -1,7 +1,6 @@
 """How often the autopsy names the line and the sample of a planted NaN, beside what `detect_anomaly` names."""
 
 import inspect
-import logging
 import math
 import re
 import tempfile
@@ -75,7 +74,6 @@ def _mark(line: int | None, wanted: int) -> str:
 def run(backend: str) -> Iterator[Result]:
     if backend != "torch":
         return
-    logging.disable(logging.WARNING)
     ours, theirs, rows = [], [], []
     for name, (loss, has_row) in PLANTED.items():
         verdict = autopsy_of(loss)
@@ -84,7 +82,6 @@ def run(backend: str) -> Iterator[Result]:
         samples = verdict.get("samples")
         rows.append("none" if samples is None else "right" if has_row and samples == [ROW] else "wrong")
         yield Result(name, [], f"line {ours[-1]}, sample {rows[-1]}; detect_anomaly's line {theirs[-1]}")
-    logging.disable(logging.INFO)
     yield Result(f"the right line, of {len(ours)}", [ours.count("right")], "", at_least=math.ceil(0.9 * len(ours)))
     yield Result("a wrong line", [ours.count("other")], "", at_most=0)
     yield Result(f"the right sample, of {sum(x for _, x in PLANTED.values())}", [rows.count("right")], "")

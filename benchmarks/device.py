@@ -15,11 +15,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
 
 from benchmarks.measure import MIB, Result, now, ratios
-from benchmarks.rig import STEP_HOOKS, WARM_UP, fit, preset
+from benchmarks.rig import WARM_UP, fit, preset
 from recipes.gpt import GPT
 from tests.support import simulated
 
-_TIMED_STEPS = 100
+_ROUNDS, _TIMED_STEPS = 9, 15
 
 
 class Shape(NamedTuple):
@@ -132,21 +132,17 @@ class _Laps(Callback):
         self.starts.append(now())
 
 
-def step_times(callback: Callback) -> tuple[list[float], list[float]]:
-    """The seconds of the narrow model's steps without the callback and with it, which take turns in one run."""
+def step_time(*callbacks: Callback) -> float:
+    """The median seconds of the narrow model's step.
 
-    def on_odd_steps(hook: Callable[..., None]) -> Callable[..., None]:
-        return lambda trainer, *args: hook(trainer, *args) if trainer.fit_loop.batch_idx % 2 else None
-
-    for name in STEP_HOOKS:
-        setattr(callback, name, on_odd_steps(getattr(callback, name)))
+    Bare and watched steps need runs of their own: a guard also works in steps in which none of its hooks is called.
+    """
     laps, threads = _Laps(), torch.get_num_threads()
     torch.set_num_threads(1)
     with simulated.accelerator_route():
-        fit(GPT2(NARROW, False), [laps, callback], 2 * (WARM_UP + _TIMED_STEPS) + 1, _tokens(NARROW), accelerator="cpu")
+        fit(GPT2(NARROW, False), [laps, *callbacks], 2 * _TIMED_STEPS, _tokens(NARROW), accelerator="cpu")
     torch.set_num_threads(threads)
-    seconds = [end - start for start, end in pairwise(laps.starts[2 * WARM_UP :])]
-    return seconds[::2], seconds[1::2]
+    return statistics.median(end - start for start, end in pairwise(laps.starts[_TIMED_STEPS:]))
 
 
 def run(backend: str) -> Iterator[Result]:
@@ -172,6 +168,6 @@ def run(backend: str) -> Iterator[Result]:
         launches = (ours["launches"] - counts(NARROW, model)["launches"]) / 12
         yield Result(f"narrow, {experts} experts: moe", [launches], "a router", at_most=12)
     for case in (case for case in CASES if not case.monitors and not case.is_fused):
-        plain, watched = step_times(case.callback())
+        plain, watched = zip(*((step_time(), step_time(case.callback())) for _ in range(_ROUNDS)), strict=True)
         name = f"host time over the bare step's {1e3 * statistics.median(plain):.0f} ms: {case.name}"
         yield Result(name, [ratio - 1 for ratio in ratios(watched, plain)], "", at_most=case.host_time)

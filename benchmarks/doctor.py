@@ -1,6 +1,5 @@
 """How many silent bugs the doctor finds with the right kind, and whether it warns of a sound run."""
 
-import logging
 import math
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -52,9 +51,7 @@ def scores(title: str, outcomes: Sequence[tuple[str, str | None, list[dict[str, 
 
 def run(backend: str) -> Iterator[Result]:
     if backend == "torch":
-        logging.disable(logging.WARNING)
         yield from scores(
             "written with the checks", [(x.name, x.kind, findings_of(x)) for x in buggy.CASES + sound.CASES]
         )
         yield from scores("written unseen", [(x.name, x.kind, findings_of_unseen(x)) for x in unseen.CASES])
-        logging.disable(logging.INFO)

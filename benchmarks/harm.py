@@ -3,7 +3,6 @@
 Each task is trained twice from one seed. A score is from 0 to 1, and higher is better.
 """
 
-import logging
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -112,9 +111,7 @@ def score(task: Task, seed: int, is_guarded: bool) -> float:
 
 
 def run(backend: str) -> Iterator[Result]:
-    logging.disable(logging.WARNING)
     for task in (*HEALTHY, *CORRUPT) if backend == "torch" else ():
         plain, guarded = (min(score(task, seed, is_guarded) for seed in _SEEDS) for is_guarded in (False, True))
         wanted = round(plain - 0.01, 2) if task in HEALTHY else 0.99
         yield Result(f"{task.name}: {plain:.3f} unguarded", [guarded], "guarded", at_least=wanted)
-    logging.disable(logging.INFO)
