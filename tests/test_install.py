@@ -1,4 +1,4 @@
-"""Installed away from the checkout, monitorkit works in a Hydra app that has never heard of it."""
+"""Installed away from the checkout, monitorkit works in a Hydra app that has never heard of it, and in other loops."""
 
 import os
 import shutil
@@ -30,7 +30,7 @@ class Model(L.LightningModule):
 
 @hydra.main(config_path="configs", config_name="train", version_base="1.3")
 def main(cfg):
-    callbacks = [hydra.utils.instantiate(callback) for callback in cfg.callbacks.values()]
+    callbacks = [hydra.utils.instantiate(callback) for callback in cfg.callbacks.values() if cfg.has_callbacks]
     trainer = L.Trainer(callbacks=callbacks, **cfg.trainer)
     trainer.fit(Model(), torch.utils.data.DataLoader(torch.tensor([[3.0, 4.0]] * 10)))
 
@@ -41,6 +41,7 @@ if __name__ == "__main__":
 GRAD_NORM, PARAM_NORM = 5, 13  # the lengths of the input (3, 4) and of the weight (5, 12)
 
 APP_CONFIG = """
+has_callbacks: true
 callbacks:
   timer:
     _target_: lightning.pytorch.callbacks.Timer
@@ -51,7 +52,7 @@ trainer:
   enable_checkpointing: false
 """
 
-# Both launches share one process, which then imports torch once.
+# All launches share one process, which then imports torch once.
 LAUNCHER = """
 import runpy
 import sys
@@ -59,21 +60,29 @@ from pathlib import Path
 
 import hydra
 
-target, checkout = map(Path, sys.argv[1:])
+target, checkout = map(Path, sys.argv[1:3])
+loops = sys.argv[3:]
 assert checkout not in [Path(entry).resolve() for entry in sys.path], sys.path
 
 with hydra.initialize_config_dir(str(Path("configs").resolve()), version_base="1.3"):
     assert "grad_norm" in hydra.compose("train", ["+monitorkit=health"]).monitors
 assert not {"torch", "lightning", "wandb"} & set(sys.modules), "the plugin must cost other Hydra apps nothing"
 
-for folder, override in [("monitor", "+monitors=[grad_norm]"), ("preset", "+monitorkit=health")]:
-    sys.argv = ["train.py", override, f"hydra.run.dir={folder}"]
-    runpy.run_path(str(Path("train.py").resolve()), run_name="__main__")
+for command in [
+    "train.py hydra.run.dir=monitor +monitors=[grad_norm]",
+    "train.py hydra.run.dir=preset +monitorkit=health",
+    "train.py hydra.run.dir=entry_point +monitorkit=health has_callbacks=false",
+    *(f"loops.py {loop} --steps=2" for loop in loops),
+]:
+    sys.argv = command.split()
+    runpy.run_path(str(Path(sys.argv[0]).resolve()), run_name="__main__")
 
 for name, module in list(sys.modules.items()):
     if name.startswith(("monitorkit", "hydra_plugins.monitorkit")):
         assert Path(module.__file__).is_relative_to(target), module
 """
+
+LOOPS = ["plain", "fabric", "accelerate", "transformers"]
 
 PIP_OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", "--disable-pip-version-check"]
 
@@ -93,7 +102,7 @@ def from_git_url(source):
 
 
 @pytest.mark.parametrize("requirement", [from_wheel, from_git_url])
-def test_monitors_and_presets_work_in_an_unedited_app(tmp_path, requirement):
+def test_monitors_and_presets_work_in_an_unedited_app_and_in_each_loop(tmp_path, requirement):
     source, target, app = tmp_path / "source", tmp_path / "target", tmp_path / "app"
     for folder in ("monitorkit", "hydra_plugins", "conf", "recipes"):
         shutil.copytree(REPO / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
@@ -111,15 +120,20 @@ def test_monitors_and_presets_work_in_an_unedited_app(tmp_path, requirement):
     (app / "configs").mkdir(parents=True)
     (app / "configs/train.yaml").write_text(APP_CONFIG)
     (app / "train.py").write_text(APP)
+    for recipe in ("loops.py", "data.py", "gpt.py"):
+        shutil.copy(REPO / "recipes" / recipe, app)
     # -S skips the .pth file of the editable install, and PYTHONPATH brings back the dependencies alone.
     path = os.pathsep.join([str(target), *site.getsitepackages()])
-    run_python("-S", "-c", LAUNCHER, target, REPO, cwd=app, env={"PYTHONPATH": path})
+    run_python("-S", "-c", LAUNCHER, target, REPO, *LOOPS, cwd=app, env={"PYTHONPATH": path})
 
     monitor, preset = (monitorkit.load(app / folder / "monitorkit") for folder in ("monitor", "preset"))
     assert {row["monitor"] for row in monitor} == {"grad_norm"}
     assert total_l2(monitor, "grad_norm") == pytest.approx({0: GRAD_NORM, 9: GRAD_NORM})
     assert total_l2(preset, "grad_norm") == pytest.approx({0: GRAD_NORM, 9: GRAD_NORM})
     assert total_l2(preset, "param_norm") == pytest.approx({0: PARAM_NORM, 9: PARAM_NORM})
+    assert total_l2(monitorkit.load(app / "entry_point/monitorkit"), "grad_norm") == total_l2(preset, "grad_norm")
+    for loop in LOOPS:
+        assert total_l2(monitorkit.load(app / "outputs" / loop), "grad_norm")[0] > 0
 
 
 def total_l2(rows, monitor):
