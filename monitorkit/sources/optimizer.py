@@ -152,7 +152,8 @@ def _ratios(states: list[_AdamState]) -> list[Tensor]:
         moments = list(map(widened, moments))
     ratios = foreach("div", moments, _bias_corrections(states))
     foreach("sqrt_", ratios)
-    foreach("clamp_min_", ratios, [state.eps for state in states])
+    for eps in dict.fromkeys(state.eps for state in states):  # a DTensor of torch 2.6 takes no list of limits
+        foreach("clamp_min_", [x for x, state in zip(ratios, states, strict=True) if state.eps == eps], eps)
     foreach("reciprocal_", ratios)
     foreach("mul_", ratios, [x if x.layout is torch.strided else x.to_dense() for x in gradients])
     return ratios

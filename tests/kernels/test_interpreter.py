@@ -10,7 +10,7 @@ from tests.support.training import fit
 
 
 def test_the_gpu_suite_passes_under_tritons_interpreter():
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", minversion="3.6")
     output = run_python("-m", "pytest", "-q", "tests/gpu", cwd=REPO, env={"TRITON_INTERPRET": "1"}, timeout=280)
     assert " passed" in output
 
