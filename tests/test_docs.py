@@ -25,7 +25,7 @@ SHORTER = {
 }
 # What a page's commands must print between them.
 PRINTS = {
-    "docs/autopsy.md": ["It divided 0 by 0"],
+    "docs/autopsy.md": ["It divided 0 by 0, for 1 of 16 samples: row 4"],
     "docs/doctor.md": ["not_in_optimizer", "no_gradient", "softmax_twice"],
     "README.md": ["Report:", "softmax_twice", "skip_spikes is armed after", "activation_quantiles/p50"],
     "docs/distributed.md": ["with 2 processes"],
@@ -68,6 +68,8 @@ def execute(words):
             return run(sys.executable, "-m", module, *args, "--help", cwd=REPO)
         case "python", ["train.py", *args]:
             return execute(["python", "recipes/train.py", "--config-dir=.", "--config-name=readers", *args])
+        case "python", [script, "experiment=autopsy" as experiment, *args]:  # in short windows, its fault is not rare
+            return run_recipe(REPO / script, experiment, *args, "trainer.max_steps=12", env=env)
         case "python", [script, *args]:
             return run_recipe(REPO / script, *args, *SHORTER[script], env=env)
         case "monitorkit", _:

@@ -36,7 +36,12 @@ def test_every_shipped_monitor_with_accumulation_skips_and_validation(any_device
         torch.testing.assert_close(ours, load_file(file), rtol=1e-3, atol=1e-3, equal_nan=True)
     for file in on_cpu.glob("incidents/*/rank0.json"):
         origins = [json.loads(x.read_text())["origin"] for x in (file, launch / file.relative_to(on_cpu))]
-        assert origins[0]["text"] == origins[1]["text"]
+        for origin in origins:
+            del origin["text"]  # whose wording is no format
+        assert origins[1].pop("departures") == [pytest.approx(x, rel=1e-3) for x in origins[0].pop("departures")]
+        if origins[0]["layer"] == "blocks":  # a ModuleList, which the release took for the caller of its members
+            origins[0]["layer"] = "root"
+        assert origins[1] == origins[0]
 
 
 def test_a_run_that_is_saved_and_resumed_under_a_scaler(any_device, released, tmp_path):

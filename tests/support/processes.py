@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+from wandb.sdk.data_types._private import MEDIA_TMP
 
 REPO = Path(__file__).resolve().parents[2]
 FSDP2_RUNS_ON_CPU = hasattr(torch.cpu.Stream, "record_event")  # not in torch 2.6
@@ -93,6 +94,7 @@ def _as_main(argv: list[str], env: Mapping[str, str], log: str) -> None:
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
+    os.makedirs(MEDIA_TMP.name, exist_ok=True)  # the forks share it, and each removes it on exit
     sys.argv, sys.path[0] = argv, os.path.dirname(argv[0])
     try:
         runpy.run_path(argv[0], run_name="__main__")
