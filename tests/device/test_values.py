@@ -38,7 +38,8 @@ def test_every_shipped_monitor_with_accumulation_skips_and_validation(any_device
         origins = [json.loads(x.read_text())["origin"] for x in (file, launch / file.relative_to(on_cpu))]
         for origin in origins:
             del origin["text"]  # whose wording is no format
-        assert origins[1].pop("departures") == [pytest.approx(x, rel=1e-3) for x in origins[0].pop("departures")]
+        for departure in origins[0]["departures"]:
+            departure["factor"] = pytest.approx(departure["factor"], rel=1e-3)
         if origins[0]["layer"] == "blocks":  # a ModuleList, which the release took for the caller of its members
             origins[0]["layer"] = "root"
         assert origins[1] == origins[0]
