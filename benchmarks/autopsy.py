@@ -48,10 +48,10 @@ def faulty_line(loss: Loss) -> int:
     return first + next(index for index, line in enumerate(lines) if line.rstrip().endswith("# fault"))
 
 
-def autopsy_of(loss: Loss) -> dict[str, Any]:
+def autopsy_of(loss: Loss, accelerator: str = "cpu") -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         orchestrator = MonitorOrchestrator.from_preset("autopsy", dir=folder, on_error="raise")
-        fit_on(Patient(loss), [orchestrator], [batch_at(step) for step in range(STEP + 2)], accelerator="cpu")
+        fit_on(Patient(loss), [orchestrator], [batch_at(step) for step in range(STEP + 2)], accelerator=accelerator)
         return next((verdict for verdict in verdicts(folder) if verdict["step"] == STEP), {"line": None})
 
 

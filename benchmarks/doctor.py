@@ -15,10 +15,10 @@ from benchmarks.patients import Case, Patient
 from benchmarks.rig import fit_on
 
 
-def findings_of(case: Case) -> list[dict[str, Any]]:
+def findings_of(case: Case, accelerator: str = "cpu") -> list[dict[str, Any]]:
     torch.manual_seed(0)
     module, data = (case.module or Patient)(case), [case.data(step) for step in range(case.batches)]
-    return _examined(module, data, case.trainer)
+    return _examined(module, data, {"accelerator": accelerator, **case.trainer})
 
 
 def findings_of_unseen(case: unseen.Case) -> list[dict[str, Any]]:

@@ -66,7 +66,7 @@ def transformer(reach: int | None, batch_first: bool = True, pooled: bool = Fals
     """A position sees `reach` tokens ahead, or all of them."""
 
     def wiring(net: Any, tokens: Tensor) -> Tensor:
-        mask = None if reach is None else torch.ones(tokens.size(1), tokens.size(1), dtype=torch.bool).triu(1 + reach)
+        mask = None if reach is None else tokens.new_ones(2 * [tokens.size(1)], dtype=torch.bool).triu(1 + reach)
         h = net.block(net.embed(tokens), src_mask=mask)
         return net.head(h.mean(1) if pooled else h)
 
@@ -161,7 +161,8 @@ class GAN(Patient):
         self.generator = mlp(outputs=8)
 
     def training_step(self, batch: Any) -> None:
-        fake, ones = self.generator(torch.randn(SAMPLES, 8)), torch.ones(SAMPLES, 1)
+        fake = self.generator(torch.randn(SAMPLES, 8, device=self.device))
+        ones = fake.new_ones(SAMPLES, 1)
         to_fool = fake.detach() if self.detaches else fake
         turns = [(torch.cat([batch[0], fake.detach()]), torch.cat([ones, 0 * ones])), (to_fool, ones)]
         for optimizer, (samples, labels) in zip(self.optimizers(), turns, strict=True):

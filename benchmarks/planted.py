@@ -31,9 +31,9 @@ def planted_in_no_row(loss: Loss) -> Loss:
 
 def decoys(h: Tensor, batch: Batch) -> Tensor:
     """A causal mask, a NaN that nothing uses, an infinity that is clamped, and missing labels that are masked."""
-    scores = (h[:, :4, None] * h[:, None, :4]).masked_fill(torch.ones(4, 4, dtype=torch.bool).triu(1), -math.inf)
+    scores = (h[:, :4, None] * h[:, None, :4]).masked_fill(h.new_ones(4, 4, dtype=torch.bool).triu(1), -math.inf)
     _ = (h.detach() * 0 - 1).log()
-    weight = (1 / torch.zeros(len(h))).clamp(max=1)
+    weight = (1 / h.new_zeros(len(h))).clamp(max=1)
     labels = batch["sparse_labels"]
     known = (h[:, 0] - labels.nan_to_num()).square() * ~labels.isnan()
     return 0.01 * (scores.softmax(-1)[:, -1, 0] * weight + known).mean()
@@ -91,7 +91,7 @@ def fully_masked_row(h: Tensor, batch: Batch) -> Tensor:
 
 @planted
 def zero_times_a_mask(h: Tensor, batch: Batch) -> Tensor:
-    hidden = (batch["ok"][:, None] == 0) & (torch.arange(16) > 7)
+    hidden = (batch["ok"][:, None] == 0) & (torch.arange(16, device=h.device) > 7)
     logs = h.masked_fill(hidden, -math.inf).log_softmax(1)
     terms = logs.exp() * logs  # fault
     return terms.sum(1).mean()

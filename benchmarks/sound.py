@@ -37,7 +37,7 @@ from benchmarks.patients import (
 
 def _contrastive(net: Any, batch: Any) -> Tensor:
     a, b = (F.normalize(net(batch[0] + 0.1 * torch.randn_like(batch[0]))) for _ in range(2))
-    return F.cross_entropy(a @ b.T / 0.2, torch.arange(len(a)))
+    return F.cross_entropy(a @ b.T / 0.2, torch.arange(len(a), device=a.device))
 
 
 def _mixup(net: Any, batch: Any) -> Tensor:
@@ -48,7 +48,7 @@ def _mixup(net: Any, batch: Any) -> Tensor:
 
 
 def _masked_tokens(net: Any, batch: Any) -> Tensor:
-    hidden = torch.rand(batch[0].shape) < 0.3
+    hidden = torch.rand(batch[0].shape, device=batch[0].device) < 0.3
     return net(input_ids=batch[0].masked_fill(hidden, 1), labels=batch[0].masked_fill(~hidden, -100)).loss
 
 

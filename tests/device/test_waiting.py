@@ -32,9 +32,9 @@ def transformer(*callbacks):
     trainer.fit(program.Transformer(), program.Batches({}))
 
 
-def all_of(*monitors):
+def all_of(*monitors, **options):
     overrides = [f"+monitors=[{','.join(monitors)}]", "monitorkit.every=1"]
-    return MonitorOrchestrator.from_preset("base", overrides, on_error="raise", save_batch=True)
+    return MonitorOrchestrator.from_preset("base", overrides, on_error="raise", save_batch=True, **options)
 
 
 def test_no_shipped_observer_waits():

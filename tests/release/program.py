@@ -213,7 +213,7 @@ def held_out():
     return torch.utils.data.DataLoader([_batch(1000), _batch(1001)], batch_size=None)
 
 
-def run_shipped(folder, **trainer_options):
+def run_shipped(folder, backend="auto", **trainer_options):
     """Fits and tests under every monitor of the release, and returns the launch's folder.
 
     Args:
@@ -227,7 +227,7 @@ def run_shipped(folder, **trainer_options):
         "monitors.stop_on_nan_loss.then=[warn]",
     ]
     orchestrator = MonitorOrchestrator.from_preset(
-        "base", overrides, dir=folder / "monitorkit", save_batch=True, on_error="raise"
+        "base", overrides, dir=folder / "monitorkit", backend=backend, save_batch=True, on_error="raise"
     )
     faults = {SPIKE_STEP: {"weight": 500.0}, CLIPPED_STEP: {"weight": 4.0}, NAN_STEP: {"gain": -1.0}}
     trainer = _trainer(folder, [orchestrator], **{"gradient_clip_val": 0.5} | trainer_options)
@@ -239,17 +239,18 @@ def run_shipped(folder, **trainer_options):
     return orchestrator.run_dir
 
 
-def run_stateful(folder, save_to=None, resume_from=None, **trainer_options):
+def run_stateful(folder, save_to=None, resume_from=None, backend="auto", **trainer_options):
     """Fits under `STATEFUL` and a GradScaler, and returns the launch's folder.
 
     Args:
         save_to: Where to save a checkpoint after `SAVED_AT` steps. The run goes on to its end.
         trainer_options: As for `run_shipped`.
     """
-    orchestrator = MonitorOrchestrator(STATEFUL, dir=folder / "monitorkit", every=1, on_error="raise")
+    orchestrator = MonitorOrchestrator(STATEFUL, dir=folder / "monitorkit", every=1, backend=backend, on_error="raise")
     overflows = {step: {"weight": math.inf} for step in (2, 18)}
     large = {step: {"weight": 50.0} for step in range(SAVED_AT - 2, SAVED_AT + 2)}
-    device = trainer_options["strategy"].root_device.type if "strategy" in trainer_options else "cpu"
+    strategy = trainer_options.get("strategy")
+    device = strategy.root_device.type if strategy else trainer_options.get("accelerator", "cpu")
     callbacks = [orchestrator, Save(save_to)] if save_to else [orchestrator]
     trainer = _trainer(folder, callbacks, **{"plugins": [ScaledFloat32(device)]} | trainer_options)
     trainer.fit(Transformer(), Batches(overflows | large), held_out(), ckpt_path=resume_from)
