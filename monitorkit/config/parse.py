@@ -13,12 +13,13 @@ from monitorkit.catalog import ACTIONS, DESTINATIONS, ROLES, SOURCES, find_sourc
 from monitorkit.config import values
 from monitorkit.config.checks import check_monitor
 from monitorkit.config.expression import Expression, UserFunction, UserStat, parse_expression
+from monitorkit.config.groups import shipped
 from monitorkit.config.rule import BEFORE_THE_STEP, mapping, parse_rule
 from monitorkit.config.spec import KEYED_LISTS, Config, MonitorSpec, Options
 from monitorkit.config.values import Parser, choice, integer, several
 from monitorkit.errors import Fault, suggest
 from monitorkit.hooks import HOOKS, STAGES, hook_name
-from monitorkit.paths import CONF_DIR, import_object
+from monitorkit.paths import import_object
 
 LONGEST_WINDOW = 1_000_000
 GROUPINGS = ("total", "block", "module", "tensor", "expert")
@@ -152,10 +153,12 @@ _OPTIONS: dict[str, Parser[Any]] = {
 def parse_config(monitors: object, raw_options: Mapping[str, Any]) -> Config:
     faults: list[Fault] = []
     options = Options(**values.parse_fields(raw_options, _OPTIONS, "callbacks.monitorkit", faults))
+    given = frozenset(name for name, value in vars(options).items() if value != getattr(Options, name))
     if options.dir is None and HydraConfig.initialized():
         options = replace(options, dir=Path(HydraConfig.get().runtime.output_dir, "monitorkit"))
     specs = _parse_monitors(monitors, options, faults)
-    return Config(tuple(specs), options, tuple(faults))
+    off = [name for name in monitors if monitors[name] is None] if isinstance(monitors, Mapping) else []
+    return Config(tuple(specs), options, tuple(faults), given, frozenset(off))
 
 
 def _parse_monitors(raw: object, options: Options, faults: list[Fault]) -> list[MonitorSpec]:
@@ -231,8 +234,7 @@ def _parse_monitor(name: str, raw: object, options: Options, faults: list[Fault]
 
 def _misspelt(name: str) -> str:
     """`++monitors.typo.every=1` makes a new, incomplete monitor where the user meant to tune a shipped one."""
-    shipped = sorted(file.stem for file in (CONF_DIR / "monitors").glob("*.yaml"))
-    if name in shipped:
+    if name in shipped("monitors"):
         return f" To use the shipped monitor, add +monitors=[{name}]; to drop it, set monitors.{name}=null."
-    near = suggest(name, shipped)
+    near = suggest(name, shipped("monitors"))
     return f" {near}" if near.startswith("Did") else ""

@@ -20,6 +20,7 @@ class MonitorSpec:
 
     Attributes:
         listed: The fields that were written as lists; those add their entry to the monitor's keys.
+        is_part: These are only some of the monitor's stats, as users' functions are read apart from the others.
         epoch_every: `every` at epoch hooks, whose default is 1 even if the monitor has step hooks too.
     """
 
@@ -55,6 +56,7 @@ class MonitorSpec:
     on_change: bool = False
     rule: RuleSpec | None = None
     listed: frozenset[str] = frozenset()
+    is_part: bool = False
 
     @property
     def source_info(self) -> SourceInfo:
@@ -129,7 +131,7 @@ class MonitorSpec:
 
     def resolved(self) -> dict[str, object]:
         """The fields as plain data that reads back as the same monitor."""
-        internal = ("name", "listed", "epoch_every", "rule")
+        internal = ("name", "listed", "is_part", "epoch_every", "rule")
         plain = {x.name: _plain(getattr(self, x.name)) for x in fields(self) if x.name not in internal}
         plain |= {key: next(iter(getattr(self, key)), None) for key in KEYED_LISTS if key not in self.listed}
         if self.rule is not None:
@@ -166,8 +168,41 @@ class Options:
 
 @dataclass(frozen=True)
 class Config:
-    """All that the user wrote. `faults` wait here until the model is known, to be raised together with its own."""
+    """All that the user wrote.
+
+    Attributes:
+        faults: They wait here until the model is known, to be raised together with its own.
+        given: The options that were set to something other than their default.
+        switched_off: The monitors that were set to null.
+    """
 
     monitors: tuple[MonitorSpec, ...]
     options: Options
     faults: tuple[Fault, ...]
+    given: frozenset[str] = frozenset()
+    switched_off: frozenset[str] = frozenset()
+
+    def joined(self, other: "Config") -> "Config":
+        """With the other's monitors and options, except where this config has its own."""
+        names = {spec.name for spec in self.monitors} | self.switched_off
+        added = [spec for spec in other.monitors if spec.name not in names]
+        own_paths = tuple(f"monitors.{name}." for name in names)
+        faults = [fault for fault in other.faults if not fault.path.startswith(own_paths)]
+        options = replace(self.options, **{name: getattr(other.options, name) for name in other.given - self.given})
+        return replace(self, monitors=(*self.monitors, *added), options=options, faults=(*self.faults, *faults))
+
+    def overruled(self, other: "Config") -> list[str]:
+        """The paths of the other's values that `joined` leaves out."""
+        own = {spec.name: spec.plain for spec in self.monitors}
+        paths = [f"monitors.{spec.name}" for spec in other.monitors if spec.name in self.switched_off]
+        for spec in other.monitors:
+            fields = own.get(spec.name, spec.plain)
+            paths += [spec.path(field) for field, value in spec.plain.items() if fields.get(field) != value]
+        for name in sorted(self.given & other.given):
+            if _comparable(self.options, name) != _comparable(other.options, name):
+                paths.append(f"callbacks.monitorkit.{name}")
+        return paths
+
+
+def _comparable(options: Options, name: str) -> object:
+    return [type(sink) for sink in options.sinks] if name == "sinks" else getattr(options, name)

@@ -9,16 +9,17 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
-from monitorkit.config.parse import parse_config
 from monitorkit.config.presets import compose_presets
-from monitorkit.config.spec import Options
+from monitorkit.config.spec import Config
 from monitorkit.engine.checkpoint import check_version
 from monitorkit.engine.plan_text import describe_plan
 from monitorkit.engine.preflight import checked_plan
 from monitorkit.engine.session import Launch, Session
+from monitorkit.errors import abridge
 from monitorkit.hooks import HOOKS, STAGES, Hook
 from monitorkit.loop import Loop
-from monitorkit.loops import entry_point
+from monitorkit.loops import entry_point, hydra_job
+from monitorkit.loops.arguments import config_of, without_defaults
 from monitorkit.loops.trainer import TrainerLoop, sinks_of
 from monitorkit.messages import log
 from monitorkit.sinks.record import new_launch
@@ -63,23 +64,14 @@ class MonitorOrchestrator(Callback):
         sinks: Sequence[Any] = (),
     ) -> None:
         _warn_of_old_standalone_lightning()
-        entry_point.note_own_monitors()
-        options: dict[str, Any] = {
-            "backend": backend,
-            "every": every,
-            "max_keys": max_keys,
-            "on_error": on_error,
-            "dry_run": dry_run,
-        }
-        options |= {"dir": dir, "save_batch": save_batch, "save_weights": save_weights, "sinks": sinks}
-        if presets or overrides:
-            composed = compose_presets(presets or "base", [f"monitorkit.every={every}", *overrides])
-            monitors, options = {**composed.pop("monitors"), **(monitors or {})}, composed | _changed(options)
-        self._config = parse_config(monitors, options)
+        options: dict[str, Any] = {"dir": dir, "backend": backend, "every": every, "max_keys": max_keys}
+        options |= {"on_error": on_error, "dry_run": dry_run, "save_batch": save_batch, "save_weights": save_weights}
+        self._config = config_of(monitors, presets, overrides, without_defaults(options | {"sinks": sinks}))
         self._launch: Launch | None = None
         self._session: Session | None = None
         self._fit: Session | None = None
         self.is_stand_in = False  # it was added through Lightning's entry point
+        self._has_warned_of_lateness = False
 
     @classmethod
     def from_preset(
@@ -92,15 +84,22 @@ class MonitorOrchestrator(Callback):
             overrides: As on Hydra's command line, for example `["+monitors=[weight_stats]", "monitorkit.every=5"]`.
             **options: The keyword arguments of the constructor.
         """
-        return cls(**compose_presets(preset, overrides) | options)
+        return cls(**compose_presets(preset, overrides, options.get("every")) | options)
 
     @property
     def run_dir(self) -> Path | None:
         """The folder of the latest launch, once it has written something."""
         return self._launch.folder if self._launch and self._launch.folder.is_dir() else None
 
+    @property
+    def state_key(self) -> str:
+        """A Trainer refuses two callbacks with one key, before a stand-in can tell whether it is needed."""
+        return super().state_key + (" (stand-in)" if self.is_stand_in and self._session is None else "")
+
     def describe(self, model: nn.Module) -> str:
         """The dispatch table for a model, as text. Raises `ConfigError` as a run would."""
+        if job := hydra_job.current():
+            job.is_claimed = False  # it may have been made for this alone
         plan, outlooks = checked_plan(self._config, Sources(Loop(model)), STAGES)
         return describe_plan(plan, outlooks)
 
@@ -113,23 +112,47 @@ class MonitorOrchestrator(Callback):
         return (self._launch.channels if self._launch else ChannelStore()).get(monitor, stage)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        others = (x for x in trainer.callbacks if isinstance(x, MonitorOrchestrator) and not x.is_stand_in)  # type: ignore[attr-defined]
-        if self.is_stand_in and any(others):
-            return
+        peers = [x for x in trainer.callbacks if isinstance(x, MonitorOrchestrator)]  # type: ignore[attr-defined]
+        if self.is_stand_in and not all(peer.is_stand_in for peer in peers):
+            return  # the app's own orchestrator takes over its monitors
+        config = self._config if self.is_stand_in else self._with_jobs_monitors(peers)
         # Testing after a fit adds to the fit's record; a new fit is a new launch.
         if self._launch is None or stage == "fit":
-            self._launch = Launch(trainer.strategy.broadcast(new_launch(self._root(trainer))), self._config.monitors)
+            self._launch = Launch(trainer.strategy.broadcast(new_launch(_root(config, trainer))), config.monitors)
         if self._session is not None:
             self._session.close()
         loop = TrainerLoop(trainer, pl_module)
-        self._session = Session(self._config, loop, self._launch, sinks_of(trainer))
-        self._session.cleanup.enter_context(loop.borrowing_trainer(self._config.options.dry_run))
+        self._session = Session(config, loop, self._launch, sinks_of(trainer))
+        self._session.cleanup.enter_context(loop.borrowing_trainer(config.options.dry_run))
         if stage == "fit":
             # A Trainer that fits again goes on from its last step, and so do the monitors.
             if self._fit is not None and trainer.global_step > 0:
                 self._session.resumed = self._fit.state_dict() or None
             self._fit = self._session
         self._session.on(HOOKS["setup"], ())
+
+    def _with_jobs_monitors(self, peers: Sequence["MonitorOrchestrator"]) -> Config:
+        """What a Hydra job asks for runs beside what the app set up in its code."""
+        # Lightning drops the stand-in if a module's `configure_callbacks` returns an orchestrator.
+        stand_ins = [peer for peer in peers if peer.is_stand_in] or entry_point.callbacks()
+        if not stand_ins:
+            return self._config
+        of_job = stand_ins[0]._config
+        if paths := self._config.overruled(of_job):
+            log.warning(
+                "The app's own MonitorOrchestrator sets %s, and its values hold over the Hydra job's. "
+                "To follow the job, make it with instantiate(cfg.callbacks.monitorkit).",
+                abridge(paths, 6),
+            )
+        return self._config.joined(of_job)
+
+    def _warn_of_lateness(self) -> None:
+        if not (self.is_stand_in or self._has_warned_of_lateness):
+            self._has_warned_of_lateness = True
+            log.warning(
+                "A MonitorOrchestrator was added to the Trainer during a run, and monitors nothing until the next one. "
+                "Pass it to Trainer(callbacks=...), and give `start` to the monitors that are to begin later."
+            )
 
     def on_after_setup(self, **_: Any) -> None:
         """The one hook that Fabric calls by itself."""
@@ -150,16 +173,13 @@ class MonitorOrchestrator(Callback):
         if self._fit is not None and self._fit is self._session:
             self._fit.resumed = state_dict
 
-    def _root(self, trainer: Trainer) -> Path:
-        local_root = "." if "://" in trainer.default_root_dir else trainer.default_root_dir
-        return (self._config.options.dir or Path(local_root, "monitorkit")).absolute()
-
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_session": None, "_fit": None}
 
 
-def _changed(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value not in (getattr(Options, name), [])}
+def _root(config: Config, trainer: Trainer) -> Path:
+    local_root = "." if "://" in trainer.default_root_dir else trainer.default_root_dir
+    return (config.options.dir or Path(local_root, "monitorkit")).absolute()
 
 
 def _warn_of_old_standalone_lightning() -> None:
@@ -175,7 +195,9 @@ def _warn_of_old_standalone_lightning() -> None:
 
 def _forwarding(hook: Hook) -> Callable[..., None]:
     def forward(self: MonitorOrchestrator, trainer: Trainer, pl_module: LightningModule, *args: Any, **_: Any) -> None:
-        if self._session is not None and not (hook.stage == "validate" and trainer.sanity_checking):
+        if hook.event == "batch_start" and (self._session is None or self._session.is_closed):
+            self._warn_of_lateness()
+        elif self._session is not None and not (hook.stage == "validate" and trainer.sanity_checking):
             self._session.on(hook, args)
 
     forward.__name__ = hook.name

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hydra import compose, initialize_config_dir
@@ -125,8 +126,18 @@ def test_from_preset_outside_an_app():
     assert not GlobalHydra.instance().is_initialized()
 
 
+@pytest.mark.parametrize(
+    "make", [MonitorOrchestrator.from_preset, lambda x, **more: MonitorOrchestrator(presets=x, **more)]
+)
+@pytest.mark.parametrize("options", [{"overrides": "monitorkit.every=5"}, {"every": np.int64(5)}, {"every": "5"}])
+def test_every_spelling_of_a_presets_frequency_holds(make, options):
+    assert list(fit(make("health", **options), data=batches(10))["grad_norm/l2/total"]) == [0, 4, 9]
+
+
 def test_from_preset_explains_bad_input():
     with pytest.raises(ConfigError, match="Did you mean health"):
         MonitorOrchestrator.from_preset("helth")
+    with pytest.raises(ConfigError, match="every = 0"):
+        MonitorOrchestrator.from_preset("health", every=0).describe(Net())
     with pytest.raises(ConfigError, match="grad_nrom"):
         MonitorOrchestrator.from_preset("health", "monitors.grad_nrom.every=5")

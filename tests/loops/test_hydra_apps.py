@@ -1,5 +1,6 @@
 """Hydra apps that have never heard of monitorkit."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -63,6 +64,91 @@ def test_nothing_runs_unless_it_is_asked_for(overrides):
 def test_each_job_of_a_sweep_over_presets_and_styles_is_monitored_once():
     launch("dict", "--multirun", "hydra.sweep.dir=sweep", "+monitorkit=health,guarded", "style=dict,none")
     assert [len(list(Path(f"sweep/{job}/monitorkit").iterdir())) for job in range(4)] == [1] * 4
+
+
+OWN_APP = """
+import hydra
+import monitorkit
+from hydra.utils import instantiate
+from monitorkit import MonitorOrchestrator
+from tests.support.training import Task, batches, loader, make_trainer
+
+task, data = Task(), loader(batches(2))
+outside = MonitorOrchestrator.from_preset("health", "monitorkit.every=1")
+outside.describe(task)
+
+def given_by_module(cfg):
+    task.configure_callbacks = lambda: outside
+    return []
+
+def described(cfg):
+    instantiate(cfg.callbacks.monitorkit).describe(task)
+    return []
+
+def edited(cfg):
+    cfg.monitors.loss_spikes = None
+    return [instantiate(cfg.callbacks.monitorkit)]
+
+STYLES = {
+    "described outside": lambda cfg: [],
+    "described inside": described,
+    "made outside": lambda cfg: [outside],
+    "made inside": lambda cfg: [MonitorOrchestrator.from_preset("health", "monitorkit.every=1")],
+    "given by module": given_by_module,
+    "given the monitors": lambda cfg: [MonitorOrchestrator(cfg.monitors)],
+    "edited": edited,
+}
+
+@hydra.main(config_path=".", config_name="app", version_base="1.3")
+def main(cfg):
+    if cfg.style == "attach":
+        monitorkit.attach(task, task.configure_optimizers(), "health").close()
+    else:
+        make_trainer(*STYLES[cfg.style](cfg)).fit(task, data)
+
+main()
+"""
+GUARDS = {"skip_nonfinite", "skip_spikes", "loss_spikes"}
+HEALTH = {"loss", "grad_norm", "param_norm", "step_time", "epoch_time"}
+
+
+def launch_own(style, *overrides):
+    Path("app.yaml").write_text(f"style: {style}")
+    Path("app.py").write_text(f"import sys; sys.path.append({str(REPO)!r})\n{OWN_APP}")
+    return run_recipe(Path("app.py").absolute(), *overrides, "hydra.run.dir=job")
+
+
+def monitors_that_ran(folder):
+    (record,) = Path(folder).glob("*/record.jsonl")
+    return set(json.loads(record.read_text().partition("\n")[0])["monitors"])
+
+
+@pytest.mark.parametrize(
+    ("style", "expected"),
+    {
+        "described outside": GUARDS,
+        "described inside": GUARDS,
+        "made outside": GUARDS | HEALTH,
+        "made inside": GUARDS | HEALTH,
+        "given by module": GUARDS | HEALTH,
+        "given the monitors": GUARDS,
+        "edited": GUARDS - {"loss_spikes"},
+    }.items(),
+)
+def test_the_jobs_monitors_and_options_hold_whatever_orchestrators_the_app_makes(style, expected):
+    output = launch_own(style, "+monitorkit=guarded", "callbacks.monitorkit.dir=named")
+    assert monitors_that_ran("named") == expected
+    assert ("sets monitors.loss_spikes, and" in output) if style == "edited" else ("Hydra job" not in output)
+
+
+def test_a_value_that_the_apps_own_orchestrator_overrules_is_named():
+    output = launch_own("made inside", "+monitors=[grad_norm]", "monitorkit.every=1", "monitors.grad_norm.stats=[l1]")
+    assert "sets monitors.grad_norm.stats, and its values hold" in output
+
+
+def test_attach_says_when_it_was_not_given_the_jobs_monitors():
+    assert "not those of this Hydra job (skip_nonfinite, " in launch_own("attach", "+monitorkit=guarded")
+    assert "Hydra job" not in launch_own("attach", "+monitorkit=health")
 
 
 def test_an_app_that_makes_no_trainer_is_told():
