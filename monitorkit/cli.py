@@ -80,8 +80,8 @@ def _parser() -> argparse.ArgumentParser:
     workspace.add_argument("--entity", default=os.getenv("WANDB_ENTITY"), help="default: $WANDB_ENTITY")
     workspace.add_argument("--project", default=os.getenv("WANDB_PROJECT"), help="default: $WANDB_PROJECT")
     workspace.add_argument("--name", default="monitorkit", help="of the view; default: monitorkit")
-    workspace.add_argument("--prefix", default="", help="what the logger puts before each key, such as job-")
-    workspace.add_argument("--x-axis", default="trainer/global_step", metavar="KEY", help="default: %(default)s")
+    workspace.add_argument("--prefix", help="what comes before each key, such as job-; default: the run's")
+    workspace.add_argument("--x-axis", metavar="KEY", help="default: the one that the run logged")
     workspace.add_argument("--json", action="store_true", help="print the view, and save nothing")
     workspace.set_defaults(run=_workspace)
     return parser

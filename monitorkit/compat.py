@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,6 +35,16 @@ def takes_found_inf(optimizer: Optimizer) -> bool:
     """Whether the optimizer's kernels skip their update when its `found_inf` tensor is 1."""
     supported = getattr(optimizer, "_step_supports_amp_scaling", False)
     return supported and all(group.get("fused") for group in optimizer.param_groups)
+
+
+def takes_step_hooks(optimizer: Optimizer) -> bool:
+    """A wrapper that skips `Optimizer.__init__` has no tables of hooks, unless it lends the inner optimizer's."""
+    return hasattr(optimizer, "_optimizer_step_pre_hooks")
+
+
+def calls_step_hooks(optimizer: Optimizer) -> bool:
+    """Whether its own `step` calls them, which `Optimizer.__init__` sees to."""
+    return takes_step_hooks(optimizer) and getattr(getattr(type(optimizer), "step", None), "hooked", False)
 
 
 def overflow_flags(scaler: Any, optimizer: Optimizer) -> Callable[[], list[Tensor]]:
@@ -134,14 +145,14 @@ def only_inlined(function: Callable[..., Any]) -> None:
 
 
 class Inert:
-    """What a hook becomes in a copy of the model."""
+    """The hook in models that release e51a4e1 pickled during a run. They name this class, so it stays here."""
 
     def __call__(self, *_: object) -> None:
         return None
 
 
 class EagerHook:
-    """A hook that does nothing in compiled code, or in a copy of the model."""
+    """A hook that does nothing in compiled code."""
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
@@ -150,15 +161,12 @@ class EagerHook:
         if not torch.compiler.is_compiling():
             self._function(*args)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Inert, ()
-
 
 class ModuleHook:
     """A forward hook or pre-hook that is put on and taken off for a fraction of what registering one costs.
 
     It is filed under the first free negative key, since torch 2.6 compiles anew whenever a module's keys change.
-    A pre-hook gets keyword arguments too.
+    A pre-hook gets keyword arguments too. A copy or a pickle of the module does not have the hook.
     """
 
     def __init__(self, module: nn.Module, hook: Callable[..., Any], is_pre: bool, always_call: bool = False) -> None:
@@ -176,10 +184,22 @@ class ModuleHook:
             self._key -= 1
         for table, value in self._entries:
             table[self._key] = value
+            vars(table)["__reduce_ex__"] = partial(_reduce_without_ours, table)
 
     def detach(self) -> None:
         for table, _ in self._entries:
             table.pop(self._key, None)
+            if not any(map(_is_ours, table)):
+                vars(table).pop("__reduce_ex__", None)
+
+
+def _is_ours(key: object) -> bool:
+    return isinstance(key, int) and key < 0
+
+
+def _reduce_without_ours(table: dict[int, Any], protocol: int) -> tuple[Any, ...]:
+    """Both `pickle` and `copy` look this method up on the instance. The table itself stays: handles refer to it."""
+    return type(table), (), None, None, ((key, hook) for key, hook in table.items() if not _is_ours(key))
 
 
 def shards(placement: Any, tensor: Tensor, pieces: int) -> list[Tensor]:

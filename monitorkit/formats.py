@@ -5,6 +5,7 @@ from pathlib import Path
 FILE_NAME = "record.jsonl"
 FORMAT = "monitorkit-record"
 VERSION = 1
+UNPUBLISHED = "_monitorkit"  # for launches in a Trainer's `output_dir`, since `push_to_hub` leaves out `_*`
 
 INCIDENTS = "incidents"
 INCIDENT_FORMAT = "monitorkit-incident"

@@ -1,12 +1,23 @@
 """Replacing one object's method for a while."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import MethodType
+from typing import Any
 
 
 @contextmanager
 def patched(holder: object, name: str, replacement: object) -> Iterator[None]:
-    """Sets an attribute on the instance. It stays if something else has since wrapped it, and so depends on it."""
+    """Sets an attribute on the instance. It stays if something else has since wrapped it, and so depends on it.
+
+    Raises:
+        AttributeError: There is nothing of that name to replace, as when a library has renamed it.
+    """
+    if not hasattr(holder, name):
+        raise AttributeError(
+            f"monitorkit relies on {type(holder).__name__}.{name}, which this version of "
+            f"{type(holder).__module__.partition('.')[0]} does not have"
+        )
     attributes = vars(holder)
     earlier = {name: attributes[name]} if name in attributes else {}
     attributes[name] = replacement
@@ -16,3 +27,10 @@ def patched(holder: object, name: str, replacement: object) -> Iterator[None]:
         if attributes.get(name) is replacement:
             del attributes[name]
             attributes.update(earlier)
+
+
+def as_step_of(optimizer: Any, wrapper: Callable[..., Any]) -> MethodType:
+    """A scheduler that is made later wraps `step` in turn, and expects a method with the earlier wrappers' marks."""
+    vars(wrapper).update(vars(optimizer.step))
+    vars(wrapper).pop("__wrapped__", None)
+    return MethodType(wrapper, optimizer)

@@ -44,7 +44,7 @@ def test_is_unscaled():
 
 def test_wandb_names():
     sinks = [wandb_sink(WandbLogger(**options)) for options in ({"prefix": "a"}, {"sync_tensorboard": True})]
-    assert [(sink._prefix, sink._axis) for sink in sinks] == [("a-", "trainer/global_step"), ("", "global_step")]
+    assert [(sink.prefix, sink.axis) for sink in sinks] == [("a-", "trainer/global_step"), ("", "global_step")]
 
 
 def test_in_backward():

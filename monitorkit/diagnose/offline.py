@@ -86,5 +86,5 @@ def _load(model: nn.Module, saved: dict[str, Tensor], place: Callable[[Tensor], 
 
 def _training_step(model: Any, batch_idx: int, batch: Any) -> Any:
     takes_index = len(inspect.signature(model.training_step).parameters) > 1
-    with patched(model, "log", lambda *args, **kwargs: None):
+    with patched(model, "log", lambda *args, **kwargs: None) if hasattr(model, "log") else nullcontext():
         return model.training_step(batch, *[batch_idx] * takes_index)

@@ -338,14 +338,14 @@ class Engine:
                 "epoch": self._loop.epoch(),
                 "skipped_steps": 0 if skipped is None else int(skipped),
                 "tracks": checkpoint.save(self._monitors, all_ranks),
-                "sources": {type(x).__name__: state for x in self._active if (state := x.state_dict(is_stored))},
+                "sources": {x.state_key: state for x in self._active if (state := x.state_dict(is_stored))},
             }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._restored_epoch = state["epoch"]
         self._sources.loss_scale.skips_so_far += state["skipped_steps"]
         for source in self._active:
-            source.load_state_dict(state.get("sources", {}).get(type(source).__name__, {}))
+            source.load_state_dict(state.get("sources", {}).get(source.state_key, {}))
         checkpoint.load(self._monitors, state["tracks"], self._sources.topology.rank)
 
 

@@ -30,6 +30,7 @@ from monitorkit.sinks.base import Sink
 from monitorkit.sinks.console import ConsoleLog, ConsoleTables, show
 from monitorkit.sinks.record import RecordSink
 from monitorkit.sinks.tensors import ChannelStore, TensorFiles
+from monitorkit.sinks.wandb import WandbSink
 from monitorkit.sources.base import Sources
 
 # Layers may still be added, wrapped or sharded after these, so they run on a plan of their own.
@@ -65,9 +66,12 @@ class Session:
         self._engine: Engine | None = None
         self._first_hook = "on_fit_start" if self._clock.is_fitting else hook_name(loop.stage, "start")
         self._optimizers: list[object] = []
-        self._is_closed = False
+        self.is_closed = False
         self.resumed: dict[str, Any] | None = None
         launch.channels.main_stage = loop.stage
+        for sink in sinks:
+            if isinstance(sink, WandbSink):
+                launch.record.note_wandb_keys(sink.prefix, sink.axis)
 
         self.cleanup = ExitStack()
         console = ConsoleLog(loop.rank, launch.folder)
@@ -89,7 +93,7 @@ class Session:
 
     def on(self, hook: Hook, args: Sequence[Any]) -> None:
         name = hook.name
-        if self._is_closed and name != "on_save_checkpoint":
+        if self.is_closed and name != "on_save_checkpoint":
             return
         self._clock.advance(hook)
         try:
@@ -213,5 +217,5 @@ class Session:
         }
 
     def close(self) -> None:
-        self._is_closed = True
+        self.is_closed = True
         self.cleanup.close()

@@ -35,13 +35,17 @@ _UNOBSERVED = (
 
 
 class Attachment:
-    """The monitors of one loop. A step lasts from the model's first call until the optimizers have stepped."""
+    """The monitors of one loop. A step lasts from the model's first call until the optimizers have stepped.
 
-    def __init__(self, config: Config, loop: OwnLoop, sinks: Sequence[Sink], root: str = ".") -> None:
+    Args:
+        root: The folder in which the launch gets its own.
+    """
+
+    def __init__(self, config: Config, loop: OwnLoop, sinks: Sequence[Sink], root: Path) -> None:
         self._loop = loop
         self._messages = Messages(config.options.on_error)
         self._scaler = loop.scaler if loop.scaler is not None and loop.scaler.is_enabled() else None
-        folders = [new_launch((config.options.dir or Path(root, "monitorkit")).absolute())]
+        folders = [new_launch(root.absolute())]
         if loop.world_size > 1:
             dist.broadcast_object_list(folders)
         self._launch = Launch(folders[0], config.monitors)
@@ -49,6 +53,8 @@ class Attachment:
         self._has_started = self._is_in_epoch = self._is_in_step = self._is_closed = False
         self._starts_early = False  # the loop has been seen to go round the model's own call
         self._losses: list[Tensor] = []
+        self._batch: Any = None  # the step's latest, as is its loss
+        self._loss: Tensor | None = None
         self._observed: list[Optimizer] = []
         self._stepped: list[Optimizer] = []
         self._stepping: Optimizer | None = None  # the one within whose own step this is
@@ -69,8 +75,7 @@ class Attachment:
             hook.attach()
             cleanup.callback(hook.detach)
         for optimizer in self._loop.optimizers():
-            cleanup.enter_context(optimizer.register_step_pre_hook(self._before_own_step))
-            cleanup.enter_context(optimizer.register_step_post_hook(self._after_own_step))
+            cleanup.enter_context(wrappers.step_hooks(optimizer, self._before_own_step, self._after_own_step))
 
     @property
     def run_dir(self) -> Path:
@@ -92,6 +97,7 @@ class Attachment:
         """Notes that a micro-batch is about to be run."""
         if self._stepping in self._observed:
             return
+        self._batch = batch
         self._start_step()
         self._loop.tell("batch", batch)
         self._loop.batches_seen += 1
@@ -121,8 +127,9 @@ class Attachment:
             return
         losses, self._losses = self._losses, []
         mean = torch.stack(losses).mean() if len(losses) > 1 or any(x.dim() for x in losses) else None
+        self._loss = mean if mean is not None else next(iter(losses), None)
         with self._closing_on_error():
-            self._session.on(HOOKS["on_before_backward"], (mean if mean is not None else next(iter(losses), None),))
+            self._session.on(HOOKS["on_before_backward"], (self._loss,))
             self._on("on_after_backward")
             for each in due:
                 self._session.on(HOOKS["on_before_optimizer_step"], (each,))
@@ -260,14 +267,16 @@ class Attachment:
         self._on(*["on_train_start"] * (not self._has_started), *["on_train_epoch_start"] * (not self._is_in_epoch))
         self._has_started = self._is_in_epoch = self._is_in_step = True
         self._loop.listeners.pop("batch", None)
-        self._session.on(HOOKS["on_train_batch_start"], (None, self._loop.batches_seen))
+        self._session.on(HOOKS["on_train_batch_start"], (self._batch, self._loop.batches_seen))
 
     def _end_step(self) -> None:
         self._until_stepped.close()
         self._is_in_step, self._observed, self._stepped = False, [], []
+        outputs = None if self._loss is None else {"loss": self._loss}
+        batch, self._batch, self._loss = self._batch, None, None
         with self._closing_on_error():
             self._loop.tell("optimization")
-            self._session.on(HOOKS["on_train_batch_end"], (None, None, self._loop.batches_seen))
+            self._session.on(HOOKS["on_train_batch_end"], (outputs, batch, max(self._loop.batches_seen - 1, 0)))
         self._loop.steps_done += 1
         self._loop.tell("fetch")
         if self._starts_early and not (self._is_closed or self._loop.should_stop):

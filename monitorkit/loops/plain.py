@@ -1,18 +1,14 @@
 """`attach`: the monitors in a loop of one's own, also under Fabric and Accelerate."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig
 from torch import nn
 from torch.optim import Optimizer
 
-from monitorkit.config.parse import parse_config
-from monitorkit.config.presets import compose_presets
-from monitorkit.config.spec import Config, Options
-from monitorkit.errors import suggest
-from monitorkit.loops import entry_point
+from monitorkit.loops import wrappers
+from monitorkit.loops.arguments import config_of, warn_if_job_is_left_out
 from monitorkit.loops.attachment import Attachment
 from monitorkit.loops.own import OwnLoop
 from monitorkit.sinks.plain import FunctionSink, active_wandb_run, joining_sink
@@ -44,21 +40,15 @@ def attach(
         **options: Those of `MonitorOrchestrator`, such as `dir`.
     """
     optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
-    if not optimizers or not all(isinstance(x, Optimizer) for x in optimizers):
+    if not optimizers or not all(map(wrappers.is_optimizer, optimizers)):
         raise TypeError("attach takes the model, then an optimizer or a list of them, then the presets")
-    config, run = config_of(presets, overrides, options), active_wandb_run()
-    sinks = [FunctionSink(log)] if log else [joining_sink(run)] if run else []
-    return Attachment(config, OwnLoop(model, optimizers, scaler, step), sinks)
-
-
-def config_of(presets: Monitors, overrides: str | Sequence[str], options: dict[str, Any]) -> Config:
-    entry_point.note_own_monitors()
-    known = [field.name for field in fields(Options)]
-    for name in options.keys() - known:
-        raise TypeError(f"There is no option {name}. {suggest(name, known)}")
-    if isinstance(presets, Mapping) and overrides:
+    if not isinstance(presets, Mapping):
+        config = config_of(None, presets, overrides, options)
+    elif overrides:
         raise TypeError("overrides apply to presets; change the monitors' own fields instead")
-    arguments = {"monitors": presets} if isinstance(presets, Mapping) else compose_presets(presets, overrides)
-    if isinstance(presets, DictConfig) and (node := entry_point.asked_for()) is not None:
-        arguments = {name: node[name] for name in node if name in known} | arguments  # the job's own options
-    return parse_config(arguments.pop("monitors"), arguments | options)
+    else:
+        config = config_of(presets, (), (), options)
+    warn_if_job_is_left_out("attach")
+    run = active_wandb_run()
+    sinks = [FunctionSink(log)] if log else [joining_sink(run)] if run else []
+    return Attachment(config, OwnLoop(model, optimizers, scaler, step), sinks, config.options.dir or Path("monitorkit"))

@@ -1,6 +1,7 @@
 """The monitors in Hugging Face's Trainer."""
 
 import math
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -12,35 +13,62 @@ import torch
 from torch import Tensor
 from transformers import Trainer, TrainerCallback
 
+from monitorkit.config.spec import Config
 from monitorkit.errors import MonitorError
+from monitorkit.formats import UNPUBLISHED
 from monitorkit.loop import Rerun
+from monitorkit.loops.arguments import config_of, warn_if_job_is_left_out
 from monitorkit.loops.attachment import Attachment
 from monitorkit.loops.own import OwnLoop
-from monitorkit.loops.plain import config_of
+from monitorkit.messages import log
 from monitorkit.patching import patched
-from monitorkit.sinks.plain import active_wandb_run
+from monitorkit.sinks.plain import active_wandb_run, keep_users_rows
 from monitorkit.sinks.wandb import WandbSink
 
 STATE_FILE = "monitorkit.pt"
 _AXIS = "train/global_step"
+# What `train` calls once it has begun. Versions and subclasses that write its loop in one piece lack the first.
+_PARTS_OF_TRAIN = (
+    "_run_epoch",
+    "get_batch_samples",
+    "training_step",
+    "_maybe_log_save_evaluate",
+    "_evaluate",
+    "_finalize_training",
+)
 
 
 class TransformersCallback(TrainerCallback):
-    """The callback that runs the monitors in Hugging Face's Trainer. It takes `MonitorOrchestrator`'s arguments."""
+    """The callback that runs the monitors in Hugging Face's Trainer. It takes `MonitorOrchestrator`'s arguments.
 
-    def __init__(self, monitors: Mapping[str, Any] | None = None, **options: Any) -> None:
-        self._config = config_of(monitors or {}, (), options)
+    Args:
+        trainer: The one that it will be added to. By default it is found among the callers.
+    """
+
+    def __init__(
+        self,
+        monitors: Mapping[str, Any] | None = None,
+        *,
+        presets: str | Sequence[str] = (),
+        overrides: str | Sequence[str] = (),
+        trainer: Any = None,
+        **options: Any,
+    ) -> None:
+        self._config = config_of(monitors, presets, overrides, options)
+        self._trainer = trainer
         self._monitor: Attachment | None = None
         self._patches = ExitStack()
         self._losses: list[Tensor] = []
+        self._is_within_trainer = False
 
     @classmethod
     def from_preset(
         cls, preset: str | Sequence[str], overrides: str | Sequence[str] = (), **options: Any
     ) -> "TransformersCallback":
         """As `MonitorOrchestrator.from_preset`."""
-        callback = cls()
-        callback._config = config_of(preset, overrides, options)
+        callback = cls()  # a subclass may take no arguments
+        callback._trainer = options.pop("trainer", callback._trainer)
+        callback._config = config_of(None, preset, overrides, options)
         return callback
 
     @property
@@ -48,21 +76,57 @@ class TransformersCallback(TrainerCallback):
         return None if self._monitor is None else self._monitor.run_dir
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.on_train_end(args, state, control)  # after an exception, the Trainer tells no callback
-        trainer, checkpoint = _calling_trainer()
-        loop, run = _TrainerLoop(trainer), active_wandb_run()
-        # The Trainer logs a step under the number of those that it has finished.
-        sink = WandbSink(lambda: run, lambda row, step: run.log(row | {_AXIS: step + 1}), "", _AXIS, first_step=1)
-        self._monitor = Attachment(self._config, loop, [sink] if run else [], args.output_dir)
+        self._close()
+        warn_if_job_is_left_out("TransformersCallback")
+        trainer, checkpoint = self._calling_trainer(args, state)
+        loop = _TrainerLoop(trainer)
+        self._monitor = monitor = _attached(self._config, loop, Path(args.output_dir))
         if checkpoint and (file := Path(checkpoint, STATE_FILE)).is_file():
-            self._monitor.load_state_dict(torch.load(file, weights_only=True))
+            monitor.load_state_dict(torch.load(file, weights_only=True))
         loop.steps_done, loop.epochs_done = state.global_step, int(state.epoch or 0)
         self._losses = []
-        watched = partial(self._training_step, self._monitor, loop, trainer.training_step)
+
+        watched = partial(self._training_step, monitor, loop, trainer.training_step)
         self._patches.enter_context(patched(trainer, "training_step", watched))
-        if self._monitor.should_stop:  # a dry run
+        if monitor.should_stop:  # a dry run
             self._patches.enter_context(patched(trainer, "get_batch_samples", lambda *args: ([], None)))
             control.should_training_stop = True
+        parts = [(trainer, name) for name in _PARTS_OF_TRAIN if hasattr(trainer, name)]
+        for holder, name in [*parts, (trainer.callback_handler, "call_event")]:
+            self._patches.enter_context(patched(holder, name, partial(self._closing_on_error, getattr(holder, name))))
+
+    def _calling_trainer(self, args: Any, state: Any) -> tuple[Any, str | Path | None]:
+        """And the checkpoint that it resumes from. A callback's hooks are given neither."""
+        frame: Any = sys._getframe()
+        while frame is not None:
+            caller = frame.f_locals.get("self")
+            is_trainer = isinstance(caller, Trainer) if self._trainer is None else caller is self._trainer
+            if is_trainer and "resume_from_checkpoint" in frame.f_locals:
+                return caller, frame.f_locals["resume_from_checkpoint"]
+            frame = frame.f_back
+        if self._trainer is None:
+            raise MonitorError("TransformersCallback cannot find its Trainer. Give it one, with trainer=...")
+        if self._trainer.args is not args:
+            raise MonitorError("TransformersCallback was given one Trainer, and added to another.")
+        return self._trainer, _checkpoint_folder(args, state) if state.global_step else None
+
+    def _closing_on_error(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The Trainer tells no callback of an exception. One that is caught further out than this ends `train`."""
+        if self._is_within_trainer:
+            return method(*args, **kwargs)
+        self._is_within_trainer = True
+        try:
+            return method(*args, **kwargs)
+        except BaseException as error:
+            self._close(error)
+            raise
+        finally:
+            self._is_within_trainer = False
+
+    def _close(self, error: BaseException | None = None) -> None:
+        self._patches.close()
+        if self._monitor is not None:
+            self._monitor.close(error)
 
     def _training_step(
         self,
@@ -72,22 +136,19 @@ class TransformersCallback(TrainerCallback):
         model: Any,
         inputs: Any,
         *args: Any,
+        **kwargs: Any,
     ) -> Tensor:
         """No callback's hook has the batch or the loss, or comes between backward and the clipping."""
-        try:
-            model.train()  # as the step itself does first
-            loop.items_in_batch = args[0] if args else None
-            monitor.see(inputs)
-            self._losses.append(step(model, inputs, *args))
-            loss = self._losses[-1]
-            if loop.trainer.accelerator.sync_gradients:
-                # Each is already its micro-batch's share of the step's loss.
-                losses, self._losses = self._losses, []
-                monitor.observe(torch.stack(losses).sum() if losses[1:] else loss)
-            return loss
-        except BaseException as error:
-            monitor.close(error)
-            raise
+        model.train()  # as the step itself does first
+        loop.items_in_batch = args[0] if args else kwargs.get("num_items_in_batch")
+        monitor.see(inputs)
+        loss = step(model, inputs, *args, **kwargs)
+        self._losses.append(loss)
+        if loop.trainer.accelerator.sync_gradients:
+            # Each is already its micro-batch's share of the step's loss.
+            losses, self._losses = self._losses, []
+            monitor.observe(torch.stack(losses).sum() if losses[1:] else loss)
+        return loss
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         control.should_training_stop |= self._monitor is not None and self._monitor.should_stop
@@ -97,24 +158,39 @@ class TransformersCallback(TrainerCallback):
             self._monitor.end_epoch()
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+        folder = _checkpoint_folder(args, state)
         if self._monitor is not None and args.should_save and folder.is_dir():
             torch.save(self._monitor.state_dict(), folder / STATE_FILE)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._patches.close()
-        if self._monitor is not None:
-            self._monitor.close()
+        self._close()
 
 
-def _calling_trainer() -> tuple[Any, str | None]:
-    """And the checkpoint that it resumes from. A callback is given neither."""
-    frame: Any = sys._getframe()
-    while frame is not None:
-        if isinstance(trainer := frame.f_locals.get("self"), Trainer) and "resume_from_checkpoint" in frame.f_locals:
-            return trainer, frame.f_locals["resume_from_checkpoint"]
-        frame = frame.f_back
-    raise MonitorError("TransformersCallback has to be called by a transformers.Trainer.")
+def _checkpoint_folder(args: Any, state: Any) -> Path:
+    return Path(args.output_dir, f"checkpoint-{state.global_step}")
+
+
+def _attached(config: Config, loop: OwnLoop, output_dir: Path) -> Attachment:
+    """`push_to_hub` publishes `output_dir`, and a launch may hold training data. It follows no link to a folder."""
+    sinks = []
+    if run := active_wandb_run():
+        keep_users_rows(run)
+        # The Trainer logs a step under the number of those that it has finished.
+        sinks = [WandbSink(lambda: run, lambda row, step: run.log(row | {_AXIS: step + 1}), "", _AXIS, first_step=1)]
+    root = config.options.dir or output_dir / "monitorkit"
+    if not root.resolve().is_relative_to(output_dir.resolve()):
+        return Attachment(config, loop, sinks, root)
+    monitor = Attachment(config, loop, sinks, output_dir / UNPUBLISHED)
+    if loop.rank == 0 and monitor.run_dir.is_dir():
+        try:
+            root.mkdir(parents=True, exist_ok=True)
+            target = os.path.relpath(monitor.run_dir.resolve(), root.resolve())
+            (root / monitor.run_dir.name).symlink_to(target, target_is_directory=True)
+        except FileExistsError:
+            pass  # `dir` is that very folder
+        except OSError:
+            log.warning("This launch is in %s. The file system takes no link to it in %s.", monitor.run_dir, root)
+    return monitor
 
 
 class _TrainerLoop(OwnLoop):

@@ -1,6 +1,6 @@
 """Seeing through what DDP, Fabric and Accelerate put around a model and an optimizer. Their private names are here."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -8,7 +8,8 @@ from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
 
-from monitorkit.patching import patched
+from monitorkit import compat
+from monitorkit.patching import as_step_of, patched
 
 
 def is_a(value: object, class_name: str) -> bool:
@@ -31,6 +32,36 @@ def inner_optimizer(optimizer: Any) -> Optimizer:
     while is_a(optimizer, "AcceleratedOptimizer") or is_a(optimizer, "_FabricOptimizer"):
         optimizer = optimizer.optimizer
     return optimizer
+
+
+def is_optimizer(value: object) -> bool:
+    """Some wrappers, such as schedule-free's, are no `Optimizer`."""
+    return isinstance(value, Optimizer) or (hasattr(value, "param_groups") and hasattr(value, "step"))
+
+
+@contextmanager
+def step_hooks(optimizer: Any, before: Callable[..., None], after: Callable[..., None]) -> Iterator[None]:
+    """Calls these with the optimizer around each of its steps, also if it does not call torch's hooks."""
+    if compat.calls_step_hooks(optimizer):
+        with optimizer.register_step_pre_hook(before), optimizer.register_step_post_hook(after):
+            yield
+        return
+
+    step, is_on = optimizer.step, True
+
+    def hooked(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_on:  # something else has wrapped this, so it could not be removed
+            return step(*args, **kwargs)
+        before(optimizer)
+        result = step(*args, **kwargs)
+        after(optimizer)
+        return result
+
+    with patched(optimizer, "step", as_step_of(optimizer, hooked)):
+        try:
+            yield
+        finally:
+            is_on = False
 
 
 def scaler_of(optimizer: Any) -> Any:

@@ -73,7 +73,8 @@ def _parts(spec: MonitorSpec) -> Iterator[MonitorSpec]:
     for stats, group_by in ((others, spec.group_by), (own, ("tensor",))):
         if stats:
             has_rule = spec.rule is not None and spec.rule.stat in [stat.key for stat in stats]
-            yield replace(spec, stats=stats, group_by=group_by, rule=spec.rule if has_rule else None)
+            rule = spec.rule if has_rule else None
+            yield replace(spec, stats=stats, group_by=group_by, rule=rule, is_part=bool(others))
 
 
 def _idle_patterns(spec: MonitorSpec, layers: Sequence[Layer]) -> Iterator[Fault]:

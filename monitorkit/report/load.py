@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from rich.console import Console
 from rich.progress import Progress
 
-from monitorkit.formats import FILE_NAME, FORMAT, VERSION, check_header
+from monitorkit.formats import FILE_NAME, FORMAT, UNPUBLISHED, VERSION, check_header
 
 # A `resume` line precedes all training steps, so only one-off reports can come before it.
 _HEAD = 1000
@@ -81,7 +81,7 @@ def load(dir: str | os.PathLike[str]) -> list[dict[str, Any]]:
 def find_record(path: Path) -> Path:
     if path.is_file():
         return path
-    for pattern in (FILE_NAME, f"*/{FILE_NAME}", f"monitorkit/*/{FILE_NAME}"):
+    for pattern in (FILE_NAME, f"*/{FILE_NAME}", f"monitorkit/*/{FILE_NAME}", f"{UNPUBLISHED}/*/{FILE_NAME}"):
         if records := sorted(path.glob(pattern)):
             return records[-1]
     raise FileNotFoundError(f"There is no monitorkit record ({FILE_NAME}) in {path} or in its launch folders.")

@@ -31,9 +31,10 @@ class _Logged:
     histograms: dict[str, dict[str, None]] = field(default_factory=dict)
 
 
-def build(dir: Path, entity: str, project: str, name: str, prefix: str, axis: str) -> views.Workspace:
+def build(dir: Path, entity: str, project: str, name: str, prefix: str | None, axis: str | None) -> views.Workspace:
     """An open overview, then a closed section for each monitor. No server is asked."""
-    monitors, logged = _read(dir)
+    monitors, logged, keys = _read(dir)
+    prefix, axis = keys["prefix"] if prefix is None else prefix, axis or keys["axis"]
     if not logged:
         raise ValueError(f"Nothing has been recorded yet in {dir}.")
     layout = _Panels(prefix, axis)
@@ -74,12 +75,16 @@ def _one_line(error: Exception) -> str:
     return " ".join(str(error).split()) or type(error).__name__
 
 
-def _read(dir: Path) -> tuple[dict[str, Fields], dict[str, _Logged]]:
+def _read(dir: Path) -> tuple[dict[str, Fields], dict[str, _Logged], dict[str, str]]:
+    """The monitors, what each logged, and the `prefix` and `axis` of its keys in W&B."""
+    keys = {"prefix": "", "axis": "trainer/global_step"}
     monitors: dict[str, Fields] = {}
     logged: dict[str, _Logged] = {}
     for entry in entries(lineage(find_record(dir.absolute()))):
         if isinstance(entry, Remark) and isinstance(entry.line.get("monitors"), dict):
             monitors |= entry.line["monitors"]
+        elif isinstance(entry, Remark) and entry.line.get("type") == "wandb":
+            keys |= entry.line
         elif isinstance(entry, Values):
             own = logged.setdefault(entry.layout.monitor, _Logged())
             for stat, group, value in entry.cells():
@@ -87,7 +92,7 @@ def _read(dir: Path) -> tuple[dict[str, Fields], dict[str, _Logged]]:
                     own.numbers.setdefault(stat, {})[group] = None
                 elif isinstance(value, dict) and len(value.get("counts", ())) <= MOST_BINS:
                     own.histograms.setdefault(stat, {})[group] = None
-    return monitors, logged
+    return monitors, logged, keys
 
 
 @dataclass(frozen=True)

@@ -42,13 +42,15 @@ class BufferBackup:
             if tensor is None:
                 lazy.setdefault(layer.owner, []).append(layer)
         # These run after the module's own hook, which makes its buffers, and before the forward that changes them.
-        self._lazy_hooks = {
-            x: x.register_forward_pre_hook(compat.EagerHook(partial(self._on_first_call, lazy[x]))) for x in lazy
-        }
+        self._lazy_hooks: dict[nn.Module, compat.ModuleHook] = {}
+        for module, layers in lazy.items():
+            hook = compat.ModuleHook(module, compat.EagerHook(partial(self._on_first_call, layers)), is_pre=True)
+            hook.attach()
+            self._lazy_hooks[module] = hook
 
-    def _on_first_call(self, layers: list[Layer], module: nn.Module, _: object) -> None:
-        if (handle := self._lazy_hooks.pop(module, None)) is not None:
-            handle.remove()
+    def _on_first_call(self, layers: list[Layer], module: nn.Module, *_: object) -> None:
+        if (hook := self._lazy_hooks.pop(module, None)) is not None:
+            hook.detach()
             self._add(Layers(layers))
 
     def save(self) -> None:
@@ -84,7 +86,7 @@ class BufferBackup:
 
     def close(self) -> None:
         while self._lazy_hooks:
-            self._lazy_hooks.popitem()[1].remove()
+            self._lazy_hooks.popitem()[1].detach()
 
 
 def _is_plain(tensor: Tensor) -> bool:

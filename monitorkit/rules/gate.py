@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from types import MethodType
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch.optim import Optimizer
 from monitorkit import compat
 from monitorkit.devices import move
 from monitorkit.errors import MonitorError
-from monitorkit.patching import patched
+from monitorkit.patching import as_step_of, patched
 from monitorkit.rules.backups import weights_of
 
 # The names under which sharpness-aware optimizers offer the two halves of their step.
@@ -60,7 +59,7 @@ class Gate:
         self._evaluates_twice = False
         self._is_known = type(optimizer).step.__module__.startswith("torch.")
         self._patches.enter_context(patched(optimizer, "step", self._gated_step(optimizer.step)))
-        if may_skip:
+        if may_skip and compat.takes_step_hooks(optimizer):
             self._patches.enter_context(optimizer.register_step_pre_hook(self._before_any_step))
         for first, second in (names for names in _HALVES if hasattr(optimizer, names[0])):
             self._evaluates_twice = True
@@ -92,10 +91,7 @@ class Gate:
                 if scaler_flag is None:  # the scaler removes its own
                     vars(optimizer).pop("found_inf", None)
 
-        # A scheduler that is made later wraps `step` in turn, and expects a method with the earlier wrappers' marks.
-        vars(gated).update(vars(step))
-        vars(gated).pop("__wrapped__", None)
-        return MethodType(gated, self._optimizer)
+        return as_step_of(self._optimizer, gated)
 
     def _gated_half(self, half: Callable[..., Any], is_first: bool) -> Callable[..., Any]:
         def gated(*args: Any, **kwargs: Any) -> Any:

@@ -73,6 +73,11 @@ class RecordSink(Sink):
     def note_end(self, state: str) -> None:
         self._append([{"type": "end", "state": state}])
 
+    def note_wandb_keys(self, prefix: str, axis: str) -> None:
+        """For `monitorkit workspace`. It is written with the next line."""
+        if (line := {"type": "wandb", "prefix": prefix, "axis": axis}) not in self._preamble:
+            self._preamble.append(line)
+
     def note_resume(self, launch: Path, step: int) -> None:
         self._preamble.append({"type": "resume", "from": str(launch), "step": step})
         self._append([])

@@ -48,8 +48,8 @@ class WandbSink(Sink):
     ) -> None:
         self._run = run
         self._log_row = log_row
-        self._prefix = prefix
-        self._axis = axis
+        self.prefix = prefix
+        self.axis = axis
         self._first_step = first_step
         self._defined: set[str] = set()
         self._latest: dict[str, Report] = {}  # of each monitor that has a value per layer
@@ -82,8 +82,8 @@ class WandbSink(Sink):
                 row[alias] = row[key]
         # A logger sets the x-axis only for a run that it created. Exact names, since globs may lose to the user's.
         for key in row.keys() - self._defined:
-            head, star, _ = (self._prefix + key).partition("*")  # W&B takes one only as a glob's last character
-            self._run().define_metric(head + star, step_metric=self._axis)
+            head, star, _ = (self.prefix + key).partition("*")  # W&B takes one only as a glob's last character
+            self._run().define_metric(head + star, step_metric=self.axis)
             self._defined.add(key)
         if row:
             self._log_at(row, step)
@@ -125,7 +125,10 @@ class WandbSink(Sink):
         # W&B refuses a column of mixed types.
         is_mixed = [len({*map(type, column)} - {NoneType}) > 1 for column in zip(*rows, strict=True)]
         data = [[text_of(cell) if is_mixed[i] else cell for i, cell in enumerate(row)] for row in rows]
-        self._log_at({key: wandb.Table(columns=[*header], data=data)}, step)
+        row = {key: wandb.Table(columns=[*header], data=data)}
+        if not report.job.spec.is_part:  # a table of functions gets the usual key too, if no other needs it
+            row = {f"{report.job.label}/table": row[key]} | row
+        self._log_at(row, step)
 
     def close(self) -> None:
         for key, report in self._held_tables.items():
@@ -157,7 +160,7 @@ class WandbSink(Sink):
 
     def _axis_now(self) -> int:
         """What is logged at the end must not turn the axis back: later rows and the run's summary inherit it."""
-        return max(self._last_step, int(self._run().summary.get(self._axis) or 0) - self._first_step)
+        return max(self._last_step, int(self._run().summary.get(self.axis) or 0) - self._first_step)
 
     def link_incident(self, folder: Path, text: str) -> None:
         self._run().summary[f"incidents/{folder.name}"] = f"{text} {folder}"
@@ -165,7 +168,7 @@ class WandbSink(Sink):
     def _on_firing(self, report: Report, firing: Firing) -> None:
         run, label = self._run(), report.job.label
         # The charted count only moves on logged steps.
-        run.summary[f"{self._prefix}{label}/fired/total"] = firing.firings
+        run.summary[f"{self.prefix}{label}/fired/total"] = firing.firings
         if firing.severity in SEVERITY:
             self._raise_verdict(firing)
         if "alert" in report.job.spec.actions and (text := self._alerts.admit(label, report.message)):
@@ -174,14 +177,14 @@ class WandbSink(Sink):
     def _raise_verdict(self, firing: Firing) -> None:
         """A run that is killed never concludes. A resumed one starts from the verdict that it had."""
         if self._severity is None:
-            self._severity = self._run().summary.get(f"{self._prefix}{SECTION}/severity") or 0
+            self._severity = self._run().summary.get(f"{self.prefix}{SECTION}/severity") or 0
         if SEVERITY[firing.severity] > self._severity:
             self._set_verdict(firing.severity, firing.text)
 
     def _set_verdict(self, verdict: str, headline: str) -> None:
         self._severity = SEVERITY[verdict]
         fields = {"verdict": verdict, "severity": self._severity, "headline": headline}
-        self._run().summary.update({f"{self._prefix}{SECTION}/{name}": value for name, value in fields.items()})
+        self._run().summary.update({f"{self.prefix}{SECTION}/{name}": value for name, value in fields.items()})
 
     def conclude(self, assessment: Assessment) -> None:
         import wandb

@@ -126,6 +126,11 @@ class Source:
         """For the plan: what the user should know about how it will read a job's layers."""
         return iter(())
 
+    @property
+    def state_key(self) -> str:
+        """Checkpoints hold its state under this. A source that has any should fix it, and outlive a rename."""
+        return type(self).__name__
+
     def state_dict(self, is_stored: bool) -> dict[str, Any]:
         """What it needs after a resume, or after the plan has been compiled anew, which stores nothing."""
         return {}

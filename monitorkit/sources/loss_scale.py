@@ -29,7 +29,8 @@ class LossScale:
         self.counts_skips = False
         self.skips_so_far = torch.zeros((), dtype=torch.int64, device=device if self._scaler else "cpu")
         self._uncounted: list[Callable[[], list[Tensor]]] = []
-        self._handles = [opt.register_step_post_hook(self._after_step) for opt in optimizers if self._scaler]
+        hooked = filter(compat.calls_step_hooks, optimizers if self._scaler else ())
+        self._handles = [optimizer.register_step_post_hook(self._after_step) for optimizer in hooked]
 
     def callbacks(self) -> dict[str, Callable[..., None]]:
         """What has to be called in every batch, by hook. A lone optimizer with no scaler needs nothing."""

@@ -21,6 +21,8 @@ _ELEMENTS_AT_A_TIME = 1 << 26
 class Reference(Source):
     """Each rank keeps its own part of each weight, in the weight's dtype."""
 
+    state_key = "Reference"
+
     def __init__(self, context: Sources) -> None:
         super().__init__(context)
         self._copies: dict[Layer, Tensor] = {}

@@ -52,10 +52,6 @@ class Tap:
         while self._gradient_hooks:
             self._gradient_hooks.pop().remove()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A model that is copied or pickled in the middle of a due batch takes its hooks along.
-        return compat.Inert, ()
-
     def __call__(self, module: nn.Module, args: tuple[Any, ...], last: Any) -> Any:
         if callable(self._path):
             tensors = self._path(last)

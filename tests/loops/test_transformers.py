@@ -1,14 +1,24 @@
 """Hugging Face's Trainer, with a model of its own."""
 
+import json
+import re
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
 import peft
 import pytest
 import torch
 import transformers
 import wandb
+from huggingface_hub import HfApi
 
-from monitorkit import TransformersCallback
+from monitorkit import MonitorError, Source, TransformersCallback
+from monitorkit.cli import main
 from tests.loops.drivers import trainer_for
-from tests.support.training import series
+from tests.support.training import series, warnings_in
 from tests.support.wandb_file import read_run
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -62,3 +72,134 @@ def test_a_rule_or_a_dry_run_stops_the_trainer(options, steps):
     trainer = trainer_for(gpt2(), SAMPLES, TransformersCallback(rule, **options), per_device_train_batch_size=2)
     trainer.train()
     assert trainer.state.global_step == steps
+
+
+def command(capsys, *words):
+    capsys.readouterr()
+    main([*words, "--json"])
+    return json.loads(capsys.readouterr().out)
+
+
+class Failing(list):
+    def __getitem__(self, index):
+        if index == 13:
+            raise OSError("a corrupt file")
+        return super().__getitem__(index)
+
+
+def failing_at(hook, fail=lambda: 1 / 0):
+    return type("Fails", (transformers.TrainerCallback,), {hook: lambda *args, **kwargs: fail()})()
+
+
+@pytest.mark.parametrize(
+    ("samples", "other", "error"),
+    [
+        (Failing(SAMPLES), transformers.TrainerCallback(), OSError),
+        (SAMPLES, failing_at("on_step_end"), ZeroDivisionError),
+        (SAMPLES, failing_at("on_save"), ZeroDivisionError),
+        (SAMPLES, failing_at("on_epoch_begin"), ZeroDivisionError),
+        (SAMPLES, failing_at("on_log", lambda: signal.raise_signal(signal.SIGINT)), KeyboardInterrupt),
+    ],
+)
+def test_an_exception_anywhere_in_train_ends_the_record_and_leaves_nothing_behind(capsys, samples, other, error):
+    monitors = callback(presets=["health", "flight_recorder"])
+    trainer = trainer_for(
+        gpt2(), samples, monitors, per_device_train_batch_size=4, save_strategy="epoch", logging_steps=2
+    )
+    trainer.add_callback(other)
+    with pytest.raises(error):
+        trainer.train()
+    assert command(capsys, "status", "trainer")["state"] == "interrupted"
+    assert (monitors.run_dir / "incidents").is_dir() == (error is not KeyboardInterrupt)
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in trainer.model.modules())
+    assert not {"training_step", "_run_epoch", "call_event"} & {*vars(trainer), *vars(trainer.callback_handler)}
+
+
+def test_an_exception_that_the_users_code_catches_ends_nothing(capsys):
+    def evaluate():
+        with pytest.raises(ValueError, match="eval_dataset"):
+            trainer._evaluate(None, None)
+
+    trainer = trainer_for(gpt2(), SAMPLES, callback(), per_device_train_batch_size=8)
+    trainer.add_callback(failing_at("on_step_end", evaluate))
+    trainer.train()
+    assert command(capsys, "status", "trainer")["state"] == "finished"
+    assert list(series("trainer")["grad_norm/l2/total"]) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("folder", [None, "trainer/logs"])
+def test_push_to_hub_publishes_no_launch_and_readers_find_it_where_they_did(monkeypatch, folder):
+    def upload(self, *, folder_path, ignore_patterns, **_):
+        additions = self._prepare_upload_folder_additions(folder_path, "", ignore_patterns=ignore_patterns)
+        sent.extend(addition.path_in_repo for addition in additions)
+
+    sent, monitors = [], callback(dir=folder)
+    trainer = trainer_for(gpt2(), SAMPLES, monitors)
+    trainer.train()
+    trainer.hub_model_id, trainer.create_model_card = "nobody/nothing", lambda **_: None
+    monkeypatch.setattr(HfApi, "upload_folder", upload)
+    trainer.push_to_hub()
+    assert "model.safetensors" in sent
+    assert not [name for name in sent if "/" in name]
+    (record,) = Path(folder or "trainer/monitorkit").glob("*/record.jsonl")
+    assert series(record) == series(record.parents[1]) == series("trainer") == series(monitors.run_dir)
+
+
+def test_where_no_link_can_be_made_the_launch_is_named_and_found(monkeypatch, caplog):
+    def refuse(*args, **kwargs):
+        raise PermissionError
+
+    monkeypatch.setattr(Path, "symlink_to", refuse)
+    trainer_for(gpt2(), SAMPLES, monitors := callback()).train()
+    assert str(monitors.run_dir) in warnings_in(caplog)[0]
+    assert list(series("trainer")["grad_norm/l2/total"]) == [0, 1, 2]
+
+
+class Labels(Source):
+    layers, hooks = "whole", ("on_train_batch_end",)
+
+    def on_train_batch_start(self, batch, index):
+        self.first = batch["labels"][0, 0]
+
+    def on_train_batch_end(self, outputs, batch, index):
+        self.seen = torch.stack([self.first, batch["labels"].sum(), torch.tensor(index), outputs["loss"]])
+
+    def read(self, layer):
+        return self.seen
+
+
+def test_a_source_gets_the_batch_its_index_and_the_loss(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mine", SimpleNamespace(Labels=Labels))
+    monitors = TransformersCallback({"m": {"source": "mine:Labels", "stats": "l1", "every": 1}}, on_error="raise")
+    trainer = trainer_for(gpt2(), SAMPLES, monitors, per_device_train_batch_size=8, logging_steps=1)
+    trainer.train()
+    losses = [row["loss"] for row in trainer.state.log_history[:3]]
+    expected = [(rows[0, 0] + rows.sum() + index + losses[index]).item() for index, rows in enumerate(TOKENS.split(8))]
+    assert list(series("trainer")["m/l1/total"].values()) == pytest.approx(expected)
+
+
+def test_the_workspace_is_drawn_against_the_axis_that_the_run_logged(tmp_path, capsys):
+    with wandb.init(dir=tmp_path):
+        trainer_for(gpt2(), SAMPLES, callback(), report_to="wandb").train()
+    axes = set(re.findall(r"\w+/global_step", json.dumps(command(capsys, "workspace", "trainer"))))
+    assert axes == {"train/global_step"} <= set(read_run(tmp_path).summary)
+
+
+def test_a_callback_that_is_given_its_trainer_needs_no_caller():
+    def train(checkpoint=None, is_given=True):
+        arguments = {"per_device_train_batch_size": 4, "save_strategy": "steps", "save_steps": 3}
+        trainer = trainer_for(gpt2(), SAMPLES, transformers.TrainerCallback(), **arguments)
+        monitors = callback(
+            "monitors=[grad_norm]", "monitors.grad_norm.stats=[l2_ema]", trainer=trainer if is_given else None
+        )
+        trainer.add_callback(monitors)
+        begin = monitors.on_train_begin
+        with ThreadPoolExecutor() as elsewhere:  # whose stack holds no Trainer
+            monitors.on_train_begin = lambda *args, **kwargs: elsewhere.submit(begin, *args, **kwargs).result()
+            trainer.train(checkpoint)
+        return series(monitors.run_dir)
+
+    whole = train()
+    assert train("trainer/checkpoint-3") == {key: pytest.approx(steps) for key, steps in whole.items()}
+    with pytest.raises(MonitorError, match="Give it one"):
+        train(is_given=False)

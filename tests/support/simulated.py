@@ -21,8 +21,9 @@ from torch.utils import _foreach_utils, backend_registration
 
 from monitorkit import devices
 
-# It needs torch 2.10. Once registered, it is the process's one accelerator, and a backward on CUDA fails.
-IS_AVAILABLE = hasattr(backend_registration, "_setup_privateuseone_for_python_backend") and not torch.cuda.is_available()
+# It needs torch 2.10. Once registered, it takes the place of a real GPU as the process's one accelerator.
+_CAN_REGISTER = hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
+IS_AVAILABLE = _CAN_REGISTER and not torch.cuda.is_available()
 
 aten = torch.ops.aten
 _MAY_MIX = {aten.copy_.default, aten.index.Tensor, aten.index_put_.default}
