@@ -38,6 +38,10 @@ def firings(launch, start=0):
     return sorted(fired, key=lambda line: (line["step"], line["monitor"]))
 
 
+def findings(folder):
+    return [{field: x[field] for field in ("severity", "kind", "step", "layer")} for x in monitorkit.findings(folder)]
+
+
 def _command(*words):
     with redirect_stdout(io.StringIO()) as printed:
         main([str(word) for word in words])

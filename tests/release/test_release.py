@@ -1,4 +1,4 @@
-"""What release 0.1.0 wrote still opens, and what it logged and saved is still logged and saved."""
+"""What the first release, 3bdc9d5, wrote still opens, and what it logged and saved is still logged and saved."""
 
 import json
 import math
