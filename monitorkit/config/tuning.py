@@ -22,15 +22,18 @@ def keep(defaults: list[ResultDefault], overrides: Sequence[Override], repo: Any
     """Appends the config that restores the tuned values."""
     if not any(default.config_path == _BASE for default in defaults):
         return
-    monitor_files, app_files = {}, []
+    monitor_files: dict[str | None, dict[str, ResultDefault]] = {}  # by monitor and path
+    app_files = []
     for default in defaults:
         path = default.config_path or ""
         if path.startswith("monitors/"):
-            monitor_files[path, default.package] = default  # once each: a repeat would undo a variant of the file
+            monitor_files.setdefault(default.package, {})[path] = default
         elif not path.startswith("hydra/") and repo.load_config(path).provider != PROVIDER:
             app_files.append(default)
+    # A variant of a monitor, such as `guarded/skip_spikes`, would be undone by a later repeat of the plain file.
+    with_variants = [default for files in monitor_files.values() if len(files) > 1 for default in files.values()]
     try:
-        monitors, app = _merged(monitor_files.values(), repo), _merged(app_files, repo)
+        monitors, app = _merged(with_variants, repo), _merged(app_files, repo)
     except OmegaConfBaseException:
         return  # Hydra is about to meet the same fault, and names its file
 

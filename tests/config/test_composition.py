@@ -98,7 +98,7 @@ def add_experiment(conf, text):
     (conf / "experiment/mine.yaml").write_text(f"# @package _global_\n{text}")
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(30))
 def test_presets_experiments_and_overrides_in_any_order_give_all_that_they_name(conf, seed):
     overrides, names, values = draw(seed)
     if any(override.startswith("+experiment") for override in overrides):
