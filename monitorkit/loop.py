@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.optim import Optimizer
 
+from monitorkit import compat
 from monitorkit.devices import CPU
 
 
@@ -64,6 +65,14 @@ class Loop:
 
     def optimizers(self) -> Sequence[Optimizer]:
         return ()
+
+    def is_recomputing(self) -> bool:
+        """Whether a module that runs now repeats a forward pass, as under activation checkpointing."""
+        return compat.in_backward()
+
+    def skips_backward(self) -> bool:
+        """Whether its batches are only run forward for now, as when weight averaging updates BatchNorm."""
+        return False
 
     def wrappers_of(self, optimizer: Optimizer) -> Sequence[object]:
         """What the model's code gets in place of the optimizer."""

@@ -86,6 +86,10 @@ class Delivery:
         # A table shows its own blanks, and a function may be there only to assert.
         if report.is_table or report.firing or not (report.columns or spec.kind == "features"):
             return
+        if spec.source_info.is_weight_gradient and sources.loop.skips_backward():
+            text = f"Monitor {job.label} has no value from step {report.step}, since the loop runs no backward."
+            self._messages.once(text, topic=(job, logging.WARNING), level=logging.INFO)
+            return
         reason = sources[spec.source].why_no_value(job)
         if reason and spec.rule and spec.source_info.is_check:
             self.tell("note_unchecked", spec.name, reason)

@@ -52,6 +52,7 @@ class Attachment:
         self._session = Session(config, loop, self._launch, sinks if loop.rank == 0 else [])
         self._has_started = self._is_in_epoch = self._is_in_step = self._is_closed = False
         self._starts_early = False  # the loop has been seen to go round the model's own call
+        self._has_run_forward = False  # with gradients, in this step
         self._losses: list[Tensor] = []
         self._batch: Any = None  # the step's latest, as is its loss
         self._loss: Tensor | None = None
@@ -247,13 +248,19 @@ class Attachment:
 
     def _before_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         loop = self._loop
-        if module is loop.given and not loop.is_replaying and not compat.in_backward():
-            loop.is_in_inference = not torch.is_grad_enabled()
-            if not loop.is_in_inference and not loop.reruns_loss:
+        if module is not loop.given or loop.is_replaying:
+            return
+        if compat.in_backward():
+            loop.is_in_deferred_forward = not self._has_run_forward
+            return
+        loop.is_in_inference = not torch.is_grad_enabled()
+        if not loop.is_in_inference:
+            self._has_run_forward = True
+            if not loop.reruns_loss:
                 self.see(dict(enumerate(args)) | kwargs)
 
     def _after_call(self, *_: object) -> None:
-        self._loop.is_in_inference = False
+        self._loop.is_in_inference = self._loop.is_in_deferred_forward = False
 
     def _start_step(self) -> None:
         if self._is_closed:
@@ -272,6 +279,7 @@ class Attachment:
     def _end_step(self) -> None:
         self._until_stepped.close()
         self._is_in_step, self._observed, self._stepped = False, [], []
+        self._has_run_forward = False
         outputs = None if self._loss is None else {"loss": self._loss}
         batch, self._batch, self._loss = self._batch, None, None
         with self._closing_on_error():

@@ -24,6 +24,8 @@ class OwnLoop(Loop):
     Attributes:
         given: The model as the user calls it, in its wrappers.
         compute_loss: The user's function from a batch to its loss. Without one, a batch is the model's arguments.
+        is_in_deferred_forward: The model is being called within backward, and this step has not called it with
+            gradients before. Gradient caching does so, to fit a contrastive loss's large batch.
         listeners: What the engine has asked to be told: of each `batch`, `fetch` and `optimization`.
     """
 
@@ -50,11 +52,15 @@ class OwnLoop(Loop):
         self._optimizers = list(map(wrappers.inner_optimizer, optimizers))
         self.steps_done = self.epochs_done = self.batches_seen = 0
         self.should_stop = self.has_failed = self.is_in_inference = self.is_replaying = False
+        self.is_in_deferred_forward = False
         self.listeners: dict[str, Listener] = {}
 
     @property
     def is_evaluating(self) -> bool:  # type: ignore[override]
         return self.is_in_inference or not (self.model.training or torch.is_grad_enabled())
+
+    def is_recomputing(self) -> bool:
+        return super().is_recomputing() and not self.is_in_deferred_forward
 
     def optimizers(self) -> Sequence[Optimizer]:
         return self._optimizers

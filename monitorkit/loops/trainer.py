@@ -110,6 +110,9 @@ class TrainerLoop(Loop):
     def is_accumulating(self) -> bool:
         return self._trainer.accumulate_grad_batches > 1 and self._trainer.fit_loop._should_accumulate()
 
+    def skips_backward(self) -> bool:
+        return self._trainer.fit_loop._skip_backward
+
     def is_interrupted(self) -> bool:
         return self._trainer.interrupted
 

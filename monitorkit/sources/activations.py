@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from monitorkit import compat
+from monitorkit.catalog import ROLES
 from monitorkit.errors import abridge
+from monitorkit.messages import log
 from monitorkit.plan.job import Job, Probe
 from monitorkit.plan.layers import Layer
 from monitorkit.sources import timing
@@ -113,10 +115,13 @@ class Activations(TappedSource):
 
     def _on_tensor(self, channel: Channel, layer: Layer, heard: set[Layer], tensor: Tensor) -> None:
         is_gradient = channel[0] == "output_grad"
-        # A gradient penalty or an adversarial attack differentiates something else than the loss.
         loop = self.context.loop
-        is_unannounced = is_gradient and (loop.is_manual or loop.is_told_late) and compat.in_plain_backward()
-        if not (self._in_loss_backward or is_unannounced) if is_gradient else loop.is_evaluating:
+        if is_gradient:
+            # A gradient penalty or an adversarial attack differentiates something else than the loss.
+            is_unannounced = (loop.is_manual or loop.is_told_late) and compat.in_plain_backward()
+            if not (self._in_loss_backward or is_unannounced):
+                return
+        elif loop.is_evaluating or loop.is_recomputing():
             return
         start = timing.clock() if self._is_timed else 0.0
         for listener, mask in self._listeners.get(channel, {}).items():
@@ -143,13 +148,19 @@ class Activations(TappedSource):
 
     def why_silent(self, job: Job) -> str | None:
         spec = job.spec
-        if silent := self._silent_layers(job.own_read.layers, [(spec.source, select) for select in spec.select]):
-            here = " on this rank" * (self.context.topology.world > 1)
-            return (
-                f"Monitor {spec.name} got no {spec.source} from {silent} in its first reading: "
-                f"not called{here}, or no such floating tensor there. They are read if that changes."
-            )
-        return None
+        channels = [(spec.source, select) for select in spec.select]
+        if not (silent := self._silent_layers(job.own_read.layers, channels)):
+            return None
+        here = " on this rank" * (self.context.topology.world > 1)
+        text = (
+            f"Monitor {spec.name} got no {spec.source} from {silent} in its first reading: "
+            f"not called{here}, or no such floating tensor there. They are read if that changes."
+        )
+        is_by_role = bool(spec.layers) and all(pattern.pattern in ROLES for pattern in spec.layers)
+        if is_by_role and any(self._heard.get(channel, set()) & {*job.own_read.layers} for channel in channels):
+            log.info("%s", text)  # a role may take in a module that the model keeps and never calls
+            return None
+        return text
 
 
 class Batches(Source):

@@ -14,6 +14,7 @@ from monitorkit import compat
 from monitorkit.catalog import SOURCES
 from monitorkit.devices import move, plain_math
 from monitorkit.kernels.attention import Attention, per_query
+from monitorkit.loop import Loop
 from monitorkit.messages import log
 from monitorkit.plan.job import Job, Probe
 from monitorkit.plan.layers import Layer
@@ -32,7 +33,9 @@ class AttentionScores(TappedSource):
 
     def prepare(self, job: Job, probe: Probe, fields: Collection[str], layers: Sequence[Layer]) -> None:
         for layer in layers:
-            self._taps_of(job.hook.stage)[layer] = AttentionTap(layer.owner, partial(self._on_calls, layer))
+            self._taps_of(job.hook.stage)[layer] = AttentionTap(
+                layer.owner, partial(self._on_calls, layer), self.context.loop
+            )
 
     def _on_calls(self, layer: Layer, calls: Callable[[], Iterator[Attention]]) -> None:
         listeners = []
@@ -84,7 +87,8 @@ def _counted_queries(values: Tensor, sees: Tensor | None, mask: Tensor | None) -
 class AttentionTap:
     """A listener to the attention within one module's calls, between `attach` and `detach`."""
 
-    def __init__(self, module: nn.Module, on_calls: OnCalls) -> None:
+    def __init__(self, module: nn.Module, on_calls: OnCalls, loop: Loop) -> None:
+        self._loop = loop
         self._module = module
         self._on_calls = on_calls
         self._modes: list[_WatchAttention] = []
@@ -103,7 +107,7 @@ class AttentionTap:
 
     @torch.compiler.disable
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if module is not self._module or compat.in_backward():
+        if module is not self._module or self._loop.is_recomputing():
             return
         if isinstance(module, nn.MultiheadAttention):
             # From its arguments: a function mode would take the module off its fast path.

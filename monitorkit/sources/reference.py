@@ -1,5 +1,6 @@
 """The sources `initial` and `change`: a copy of the weights that training began with, and the way from there."""
 
+import logging
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -44,9 +45,9 @@ class Reference(Source):
         weights = {index: weight for index, weight in enumerate(current(layers)) if weight is not None}
         if late := [index for index in weights if layers[index] not in self._copies]:
             names = abridge([layers[index].name for index in late], 3)
-            log.warning(
-                "The change in %s is measured from step %d, when it was first seen to train.", names, self._step()
-            )
+            is_news = self._step() > 0  # a lazy layer gets its weights in the first step
+            text = "The change in %s is measured from step %d, when it was first seen to train."
+            log.log(logging.WARNING if is_news else logging.INFO, text, names, self._step())
             for index in late:
                 self._keep(layers[index], weights[index])
         # A few at a time, so that neither the differences nor what comes up from the host are ever whole.

@@ -91,11 +91,9 @@ class Tap:
                 self._hook_gradient(tensor)
 
     def notify(self, tensor: Tensor) -> None:
-        # A forward that runs during backward is a checkpoint's recomputation, and has been counted.
-        if self._is_gradient or not compat.in_backward():
-            # Selective checkpointing must not take the listener's ops for the model's.
-            with compat.outside_dispatch_modes():
-                self._listener(tensor)
+        # Selective checkpointing must not take the listener's ops for the model's.
+        with compat.outside_dispatch_modes():
+            self._listener(tensor)
 
     def _hook_gradient(self, output: Tensor) -> None:
         is_seen = False

@@ -8,6 +8,7 @@ import torch
 import wandb
 from omegaconf import OmegaConf
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import monitorkit
 from monitorkit import ConfigError, MonitorError
@@ -254,3 +255,22 @@ def test_mistakes_in_the_call():
 def test_an_orchestrator_that_is_handed_to_fabric_says_that_it_does_nothing(caplog):
     L.Fabric(accelerator="cpu", callbacks=[monitorkit.MonitorOrchestrator.from_preset("health")]).setup(*parts())
     assert "Use monitorkit.attach" in warnings_in(caplog)[0]
+
+
+@pytest.mark.parametrize("is_reentrant", [True, False])
+def test_a_forward_pass_that_is_put_off_or_repeated_in_backward_counts_once(is_reentrant):
+    """A reentrant checkpoint of the whole model runs it as gradient caching does: first with no gradients."""
+    model, optimizer = parts()
+    monitors = {"m": {"source": "input", "layers": "^stem$", "stats": ["count", "l1"], "every": 1}}
+
+    def loss_of(x):
+        return checkpoint(model, x.requires_grad_(), use_reentrant=is_reentrant).square().mean()
+
+    with monitorkit.attach(model, optimizer, monitors, step=loss_of) as monitor:
+        for x in (data := batches(2)):
+            (loss := monitor.step(x)).backward()
+            monitor.observe(loss)
+            optimizer.step()
+    logged = series(monitor.run_dir)
+    assert logged["m/count/total"] == {0: 24, 1: 24}
+    assert list(logged["m/l1/total"].values()) == pytest.approx([x.abs().sum().item() for x in data])

@@ -138,6 +138,7 @@ def test_push_to_hub_publishes_no_launch_and_readers_find_it_where_they_did(monk
     trainer.train()
     trainer.hub_model_id, trainer.create_model_card = "nobody/nothing", lambda **_: None
     monkeypatch.setattr(HfApi, "upload_folder", upload)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # in case the upload takes another way
     trainer.push_to_hub()
     assert "model.safetensors" in sent
     assert not [name for name in sent if "/" in name]
