@@ -16,6 +16,7 @@ from benchmarks.measure import DEVICE, ON_GPU
 
 COSTS = ("device", "weights", "activations", "guards", "attention", "diagnosis", "peers", "steps", "scaling", "report")
 SUITES = (*COSTS, "harm", "autopsy", "doctor")
+ON_REQUEST = ("ecosystem",)
 
 
 def backends() -> list[str]:
@@ -45,7 +46,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default")
     suites = parser.parse_args().suites or SUITES
-    if unknown := set(suites) - set(SUITES):
+    if unknown := set(suites) - {*SUITES, *ON_REQUEST}:
         parser.error(f"unknown suite {', '.join(unknown)}; choose from {', '.join(SUITES)}")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce each start and stop
     if len(suites) > 1:

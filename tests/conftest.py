@@ -10,6 +10,18 @@ import pytest
 
 from tests.support import simulated
 
+collect_ignore = ["ecosystem"]  # it has libraries of its own, and runs when it is named
+
+
+_QUICK = ("engine", "plan", "reducers", "rules", "sinks", "sources", "stats", "config/test_faults", "test_structure")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        path = item.nodeid.removeprefix("tests/")
+        if path.startswith(_QUICK) and "test_compiled" not in path:
+            item.add_marker(pytest.mark.quick)
+
 
 @pytest.fixture(autouse=True)
 def _in_scratch_folder(tmp_path, monkeypatch):

@@ -101,16 +101,21 @@ def from_git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("requirement", [from_wheel, from_git_url])
-def test_monitors_and_presets_work_in_an_unedited_app_and_in_each_loop(tmp_path, requirement):
-    source, target, app = tmp_path / "source", tmp_path / "target", tmp_path / "app"
+def install(tmp_path, requirement):
+    """Returns the folder that holds the installed package."""
+    source, target = tmp_path / "source", tmp_path / "target"
     for folder in ("monitorkit", "hydra_plugins", "conf", "recipes"):
         shutil.copytree(REPO / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
     for file in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(REPO / file, source)
     run_python("-m", "pip", "install", *PIP_OFFLINE, "--no-compile", "--target", target, requirement(source))
     shutil.rmtree(source)
+    return target
 
+
+@pytest.mark.parametrize("requirement", [from_wheel, from_git_url])
+def test_monitors_and_presets_work_in_an_unedited_app_and_in_each_loop(tmp_path, requirement):
+    target, app = install(tmp_path, requirement), tmp_path / "app"
     assert {path.name for path in target.iterdir() if path.suffix != ".dist-info"} - {"bin"} == {
         "monitorkit",
         "hydra_plugins",

@@ -1,0 +1,35 @@
+"""False alarms in long, sound runs of other people's code. It needs the environment of `make test-ecosystem`."""
+
+import contextlib
+import io
+import logging
+import tempfile
+from collections.abc import Iterator
+from importlib import import_module
+
+from benchmarks.measure import Result
+
+STEPS = 400
+
+
+def run(backend: str) -> Iterator[Result]:
+    if backend != "torch":
+        return
+    # In this order: the first prepares the libraries that the others import.
+    _, rig, cases = (import_module(f"tests.ecosystem.{name}") for name in ("environment", "rig", "cases"))
+    logging.disable(logging.INFO)  # the warnings are what is counted
+    for title, presets in {"observers": rig.OBSERVERS, "doctor": ("doctor",)}.items():
+        # A case that is known to warn within its first steps would add nothing.
+        quiet = [case for case in cases.CASES if f"quiet under {title}" not in case.awaits]
+        alarms = {}
+        for case in quiet:
+            with (
+                tempfile.TemporaryDirectory() as folder,
+                contextlib.redirect_stdout(io.StringIO()),
+                contextlib.redirect_stderr(io.StringIO()),
+            ):
+                if found := rig.run(case, folder, STEPS, presets).alarms:
+                    alarms[case.name] = found[-1]
+        yield Result(f"{title}: runs with an alarm, of {len(quiet)} of {STEPS} steps", [len(alarms)], "", at_most=0)
+        for name, alarm in alarms.items():
+            yield Result(f"  {name}", [], alarm.partition(". ")[0])
