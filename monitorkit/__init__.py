@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from monitorkit.diagnose.offline import replay
     from monitorkit.errors import ConfigError, MonitorError
     from monitorkit.loops.lightning import MonitorOrchestrator
     from monitorkit.loops.plain import attach
     from monitorkit.loops.transformers import TransformersCallback as TransformersCallback
+    from monitorkit.offline import replay
     from monitorkit.report.findings import findings
     from monitorkit.report.load import load
     from monitorkit.sinks.base import Sink
@@ -40,8 +40,13 @@ _MODULES = {
     "attach": "loops.plain",
     "findings": "report.findings",
     "load": "report.load",
-    "replay": "diagnose.offline",
+    "replay": "offline",
 }
+
+
+# The folder `findings` has the name of a function here. Python binds it to that name on its first import only.
+import_module(f"{__name__}.findings")
+del globals()["findings"]
 
 
 def __getattr__(name: str) -> object:

@@ -106,16 +106,43 @@ ROLES = {
     "@two_inputs": "leaf modules that take two or more inputs",
 }
 
+
+@dataclass(frozen=True)
+class ActionInfo:
+    """What may follow an event.
+
+    Attributes:
+        class_name: Of the class in `session/actions.py` that carries it out.
+        changes_step: It acts before the update, on the rule's verdict, through `rules/guards.py`.
+        replays: It needs the weights and the buffers that the batch met.
+    """
+
+    class_name: str
+    doc: str
+    changes_step: bool = False
+    replays: bool = False
+    writes_incident: bool = False
+    ends_run: bool = False
+
+
+# They are carried out in this order.
 ACTIONS = {
-    "warn": "log a warning",
-    "report": "log the first firing only, as a finding",
-    "alert": "also send a W&B alert",
-    "skip_step": "leave the weights and the optimizer's state as they are",
-    "clip": "scale the gradients down to the threshold",
-    "incident": "write what the flight recorder holds, and where the trouble began",
-    "autopsy": "write an incident, with a replay of the step that finds the op, the line and the samples",
-    "stop": "end the run cleanly",
-    "raise": "raise MonitorError",
+    "warn": ActionInfo("Warn", "log a warning"),
+    "report": ActionInfo("Report", "log the first firing at each place only, as a finding"),
+    "alert": ActionInfo("Alert", "also send a W&B alert"),
+    "skip_step": ActionInfo("Skip", "leave the weights and the optimizer's state as they are", changes_step=True),
+    "clip": ActionInfo("Skip", "scale the gradients down to the threshold", changes_step=True),
+    "incident": ActionInfo(
+        "Incident", "write what the flight recorder holds, and where the trouble began", writes_incident=True
+    ),
+    "autopsy": ActionInfo(
+        "Autopsy",
+        "write an incident, with a replay of the step that finds the op, the line and the samples",
+        replays=True,
+        writes_incident=True,
+    ),
+    "stop": ActionInfo("Stop", "end the run cleanly", ends_run=True),
+    "raise": ActionInfo("Raise", "raise MonitorError", ends_run=True),
 }
 
 DESTINATIONS = ("charts", "table", "file", "ring")

@@ -51,6 +51,11 @@ def _parser() -> argparse.ArgumentParser:
     status.add_argument(
         "--fail-on", choices=("warning", "error"), help=f"exit with {_FOUND_PROBLEMS} if the verdict is this or worse"
     )
+    status.add_argument(
+        "--fail-on-blind",
+        action="store_true",
+        help=f"exit with {_FOUND_PROBLEMS} if a check was blind, or the record has a gap",
+    )
     status.set_defaults(run=_status)
 
     explain = commands.add_parser("explain", help="say where a run's incidents began")
@@ -92,13 +97,14 @@ def _list(args: argparse.Namespace) -> None:
 
 
 def _status(args: argparse.Namespace) -> None:
-    from monitorkit.report.overview import SEVERITY
+    from monitorkit.findings.assessment import VERDICTS
     from monitorkit.report.terminal import print_status, watch_status
 
     if args.timeout is not None and not (args.follow and args.timeout > 0):
         raise ValueError("--timeout takes a positive number of seconds, and goes with --follow.")
     status = watch_status(args.dir, args.json, args.timeout) if args.follow else print_status(args.dir, args.json)
-    if args.fail_on and SEVERITY[status.assessment.verdict] >= SEVERITY[args.fail_on]:
+    is_bad = args.fail_on and VERDICTS[status.assessment.verdict] >= VERDICTS[args.fail_on]
+    if is_bad or (args.fail_on_blind and status.assessment.is_blind):
         sys.exit(_FOUND_PROBLEMS)
 
 

@@ -1,12 +1,14 @@
 """What a device can do, and moving small tensors to and from it without waiting for it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from monitorkit import compat
 
 CPU = torch.device("cpu")
 
@@ -62,27 +64,14 @@ def record_event(device: torch.device, enable_timing: bool = False) -> Any:
     return event
 
 
-def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
-    """Applies a function to the tensors in nested lists, dicts and named tuples. A plain tuple is left as it is."""
-    kind = type(tree)
-    if kind is list:
-        return [map_tensors(function, item) for item in tree]
-    if kind is dict:
-        return {key: map_tensors(function, item) for key, item in tree.items()}
-    if hasattr(kind, "_fields"):
-        return kind._make([map_tensors(function, item) for item in tree])
-    return function(tree) if isinstance(tree, Tensor) else tree
-
-
 class Download:
     """One copy to the host of all the tensors in a tree. With streams it runs behind the work that is queued."""
 
     def __init__(self, tree: Any, device: torch.device, blocking: bool = False) -> None:
         self._tree = tree
         self._event = None
-        found: dict[int, Tensor] = {}
-        if not traits(device).is_host:
-            map_tensors(lambda tensor: found.setdefault(id(tensor), tensor), tree)
+        self._leaves, self._structure = compat.tree_flatten(None if traits(device).is_host else tree)
+        found = {id(leaf): leaf for leaf in self._leaves if isinstance(leaf, Tensor)}
         # As bytes, so that one copy serves all dtypes; the widest go first, which keeps each one aligned.
         remote = [tensor for tensor in found.values() if not traits(tensor.device).is_host]
         self._tensors = sorted(remote, key=Tensor.element_size, reverse=True)
@@ -108,7 +97,7 @@ class Download:
         self.wait()
         chunks = self._bytes.split_with_sizes([tensor.nbytes for tensor in self._tensors])
         copies = {id(x): chunk.view(x.dtype).view(x.shape) for x, chunk in zip(self._tensors, chunks, strict=True)}
-        return map_tensors(lambda tensor: copies.get(id(tensor), tensor), self._tree)
+        return compat.tree_unflatten([copies.get(id(leaf), leaf) for leaf in self._leaves], self._structure)
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Faults in a config, and the one error that lists them all."""
 
+import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -46,6 +47,11 @@ class FailedAssertion(MonitorError, AssertionError):
         error = FailedAssertion(f"{who} failed: {self}")
         error.is_placed = True
         return error
+
+
+def in_brief(error: BaseException) -> str:
+    """An exception's type and the start of its message. One of torch's can fill a screen."""
+    return f"{type(error).__name__}: {textwrap.shorten(str(error), 300, placeholder=' ...')}"
 
 
 def plural(count: int, noun: str) -> str:

@@ -5,6 +5,7 @@ from pathlib import Path
 FILE_NAME = "record.jsonl"
 FORMAT = "monitorkit-record"
 VERSION = 1
+GAP_MARK = "incomplete-from-step-"  # an empty file beside a record that has lost lines
 UNPUBLISHED = "_monitorkit"  # for launches in a Trainer's `output_dir`, since `push_to_hub` leaves out `_*`
 
 INCIDENTS = "incidents"
@@ -30,5 +31,8 @@ def write_whole(path: Path, data: bytes) -> None:
     """Writes a file that a reader finds whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(data)
-    partial.replace(path)
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -7,11 +7,17 @@ import time
 from collections.abc import Callable, Hashable
 from typing import IO
 
-from monitorkit.errors import FailedAssertion, MonitorError, plural
+from monitorkit.errors import FailedAssertion, MonitorError, in_brief, plural
 
 log = logging.getLogger("monitorkit")
 
+SHOWN, NOT_SHOWN = {"is_shown": True}, {"is_shown": False}  # for `extra`
 _MOST_LAYERS_NAMED = 3
+
+
+def is_shown(record: logging.LogRecord) -> bool:
+    """The console gets warnings and what is marked for it. The rest is for the log file, unless the level is DEBUG."""
+    return getattr(record, "is_shown", record.levelno >= logging.WARNING) or log.level == logging.DEBUG
 
 
 def abandon(pipe: IO[str]) -> None:
@@ -27,11 +33,19 @@ class Messages:
         self._failed_layers: dict[tuple[str, type], set[str]] = {}
         self._said: set[Hashable] = set()
 
+    def is_news(self, *topics: Hashable) -> bool:
+        """Whether any of these comes up for the first time."""
+        is_new = not self._said.issuperset(topics)
+        self._said.update(topics)
+        return is_new
+
     def once(self, text: str, *, topic: Hashable = None, level: int = logging.WARNING) -> None:
-        topic = text if topic is None else topic
-        if topic not in self._said:
-            self._said.add(topic)
+        if self.is_news(text if topic is None else topic):
             log.log(level, "%s", text)
+
+    def show(self, text: str, level: int) -> None:
+        """On the console too, whatever its level."""
+        log.log(level, "%s", text, extra=SHOWN)
 
     def failed(self, who: str, error: Exception, *, fatal: bool = False) -> None:
         """Reports an observer's failure: a warning the first time, or an error under `on_error: raise`."""
@@ -39,7 +53,7 @@ class Messages:
             raise error.placed(who) from error.__cause__
         if isinstance(error, MonitorError):
             raise error
-        text = f"{who} failed: {type(error).__name__}: {error}"
+        text = f"{who} failed: {in_brief(error)}"
         if fatal or self._raises:
             raise MonitorError(text) from error
         self.once(f"{text}. Training goes on.", topic=who)

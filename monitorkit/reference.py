@@ -35,7 +35,7 @@ def sections() -> dict[str, dict[str, str]]:
         },
         "Facts": {stat.name: f"{stat.doc} ({owners(stat.name)})" for stat in NAMED.values() if isinstance(stat, Fact)},
         "Roles": ROLES,
-        "Actions": ACTIONS,
+        "Actions": {name: action.doc for name, action in ACTIONS.items()},
     }
 
 

@@ -27,7 +27,12 @@ SHORTER = {
 PRINTS = {
     "docs/autopsy.md": ["It divided 0 by 0"],
     "docs/doctor.md": ["not_in_optimizer", "no_gradient", "softmax_twice"],
-    "README.md": ["Report:", "softmax_twice", "skip_spikes is armed after", "activation_quantiles/p50"],
+    "README.md": [
+        "Report:",
+        "softmax_twice",
+        "armed only after this run's end: skip_spikes",
+        "activation_quantiles/p50",
+    ],
     "docs/distributed.md": ["with 2 processes"],
     "docs/incidents.md": ["At step 46 the loss went non-finite"],
     "docs/report.md": ["Report:"],

@@ -28,15 +28,35 @@ def imports(tree):
             yield from ([*node.module.split("."), alias.name] for alias in node.names)
 
 
-def test_no_import_cycle_joins_two_folders():
+def folder_graph():
     graph = {}
     for path, tree in TREES.items():
         if (folder := path.parts[0].removesuffix(".py")) != "__init__":
             graph.setdefault(folder, set()).update(
                 x[1] for x in imports(tree) if x[0] == "monitorkit" and x[1] != folder
             )
-    order = list(graphlib.TopologicalSorter(graph).static_order())
-    assert order.index("kernels") < order.index("engine") < order.index("loops")
+    return graph
+
+
+def reached_from(folder, graph):
+    return set().union(*({other} | reached_from(other, graph) for other in graph.get(folder, ())))
+
+
+def test_no_import_cycle_joins_two_folders():
+    order = list(graphlib.TopologicalSorter(folder_graph()).static_order())
+    assert order.index("kernels") < order.index("engine") < order.index("session") < order.index("loops")
+
+
+def test_the_engine_knows_nothing_of_diagnosis_and_a_run_nothing_of_its_readers():
+    graph = folder_graph()
+    assert not {"diagnose", "incidents", "report", "session"} & reached_from("engine", graph)
+    assert "findings" not in graph["engine"] | graph["rules"]
+    assert {folder for folder, imported in graph.items() if "report" in imported} == {"cli", "offline"}
+
+
+def test_findings_is_the_function_although_a_folder_has_its_name():
+    assert callable(monitorkit.findings)
+    assert "monitorkit.findings.ledger" in sys.modules
 
 
 def test_only_the_adapters_import_a_framework():

@@ -7,6 +7,7 @@ when:
   stat: starved_frac
   above: 0.1
   patience: 2
+  clears_after: 2
   hint: Add a load-balancing loss or raise its weight, or lower the router's learning rate.
 then: [report]
 to: file

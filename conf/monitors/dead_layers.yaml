@@ -5,6 +5,7 @@ source: check
 stats: [dead_share]
 when:
   above: 0.9
+  clears_after: 1
   kind: dead_units
   hint: Check its initialisation and the scale of its input, add a norm, or lower the rate.
 then: [report]

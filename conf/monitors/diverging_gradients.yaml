@@ -7,6 +7,7 @@ when:
   drift: 100
   growth: 100
   patience: 2
+  clears_after: 3
   kind: diverging
   hint: It has grown far beyond its start. Lower the learning rate, or add a warm-up.
 then: [report]

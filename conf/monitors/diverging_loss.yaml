@@ -8,6 +8,7 @@ when:
   growth: 5
   below: -.inf
   patience: 3
+  clears_after: 3
   kind: diverging
   hint: It has grown far beyond its start. Lower the learning rate, or add a warm-up.
 then: [report]

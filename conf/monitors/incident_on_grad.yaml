@@ -7,6 +7,7 @@ when:
   stat: absmax_ratio
   above: 20
   after: 0
+  clears_after: 5
 then: [incident]
 to: file
 every: 1

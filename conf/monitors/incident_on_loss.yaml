@@ -7,6 +7,7 @@ when:
   stat: loss_zscore
   above: 10
   after: 0
+  clears_after: 5
 then: [incident]
 to: file
 every: 1

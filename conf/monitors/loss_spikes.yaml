@@ -9,6 +9,7 @@ when:
   above: 6
   after: 0
   max_consecutive: 10
+  clears_after: 5
 then: [warn]
 every: 1
 log_every: ${monitorkit.every}

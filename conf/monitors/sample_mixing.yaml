@@ -5,7 +5,7 @@ source: check
 stats: [sample_mixing]
 when:
   above: 0.1
-  hint: Unless that is meant, check the axes of its reshapes, sums and softmaxes.
+  hint: Check the axes of its reshapes, sums and softmaxes.
 then: [report]
 every: 50
 start: 2

@@ -6,6 +6,7 @@ stats: [max_lr]
 when:
   below: 1e-9
   patience: 25
+  clears_after: 1
   hint: Step a warm-up after every optimizer step, not every epoch.
 then: [report]
 to: file

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from monitorkit.catalog import ACTIONS
 from monitorkit.config import values
 from monitorkit.config.expression import Expression, parse_expression
 from monitorkit.errors import Fault
+from monitorkit.events import SEVERITIES
 from monitorkit.hooks import HOOKS
 from monitorkit.stats.catalog import Label, Remark, Stat, size_degree
 
@@ -36,9 +38,10 @@ WHEN_FIELDS: dict[str, values.Parser[Any]] = {
     "after": values.integer(0),
     "patience": values.integer(1),
     "max_consecutive": values.integer(1),
+    "clears_after": values.integer(1),
     "hint": values.text,
     "kind": values.text,
-    "severity": values.choice("severity", ("error", "warning", "note")),
+    "severity": values.choice("severity", SEVERITIES),
 }
 
 
@@ -61,27 +64,28 @@ class RuleSpec:
     after: int = 0
     patience: int = 1
     max_consecutive: int = 10
+    clears_after: int | None = None
     hint: str | None = None
     kind: str | None = None
     severity: str | None = None
 
     @property
     def changes_step(self) -> bool:
-        return changes_step(self.then)
+        return any(ACTIONS[name].changes_step for name in self.then)
 
     @property
     def precedes_step(self) -> bool:
         """Whether it needs the weights that the batch met."""
-        return self.changes_step or "autopsy" in self.then
+        return any(ACTIONS[name].changes_step or ACTIONS[name].replays for name in self.then)
 
     @property
     def writes_incidents(self) -> bool:
-        return "incident" in self.then or "autopsy" in self.then
+        return any(ACTIONS[name].writes_incident for name in self.then)
 
     @property
     def is_guard(self) -> bool:
         """Whether training depends on the rule, which then may not fail quietly."""
-        return self.changes_step or "stop" in self.then or "raise" in self.then
+        return any(ACTIONS[name].changes_step or ACTIONS[name].ends_run for name in self.then)
 
     def tested(self, groups: tuple[str, ...]) -> list[bool]:
         if self.group is not None:
@@ -89,10 +93,6 @@ class RuleSpec:
             any_case = re.compile(self.group.pattern, re.IGNORECASE)
             return matches if any(matches) else [bool(values.search(any_case, name)) for name in groups]
         return [name == "total" or "total" not in groups for name in groups]
-
-
-def changes_step(actions: tuple[str, ...]) -> bool:
-    return "skip_step" in actions or "clip" in actions
 
 
 def parse_rule(fields: dict[str, Any], written_stats: Any, path: str, faults: list[Fault]) -> RuleSpec | None:

@@ -182,6 +182,10 @@ class Config:
     given: frozenset[str] = frozenset()
     switched_off: frozenset[str] = frozenset()
 
+    @property
+    def writes_incidents(self) -> bool:
+        return any("ring" in spec.to or spec.writes_incidents for spec in self.monitors)
+
     def joined(self, other: "Config") -> "Config":
         """With the other's monitors and options, except where this config has its own."""
         names = {spec.name for spec in self.monitors} | self.switched_off

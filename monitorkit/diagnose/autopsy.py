@@ -13,6 +13,7 @@ from monitorkit.diagnose.replay import Replay, loss_in
 from monitorkit.diagnose.sandbox import tensors_among
 from monitorkit.diagnose.state import Unrepeatable
 from monitorkit.diagnose.tracer import Tracer
+from monitorkit.errors import in_brief
 
 
 @dataclass
@@ -77,16 +78,16 @@ def _trace(replay: Replay, batch: Any, backward: bool = True) -> _Pass:
     return _Pass(None if loss is None else loss.item(), cause, any(origin is cause for origin in in_loss), tracer)
 
 
-def examine(replays: Sequence[Replay], is_spike: bool, if_finite: str) -> Autopsy:
+def examine(replays: Sequence[Replay], is_finite: bool, if_finite: str) -> Autopsy:
     """Replays a step's micro-batches. It never raises: a failure is the autopsy's text."""
     try:
-        return _examine_spike(replays) if is_spike else _examine_nonfinite(replays, if_finite)
+        return _examine_spike(replays) if is_finite else _examine_nonfinite(replays, if_finite)
     except Unrepeatable as error:
         return Autopsy(f"The step was not replayed: {error}.")
     except torch.OutOfMemoryError:
         return Autopsy("The replay ran out of memory. With `save_weights`, `monitorkit.replay` can run it elsewhere.")
     except Exception as error:
-        return Autopsy(f"The replay failed: {type(error).__name__}: {error}")
+        return Autopsy(f"The replay failed: {in_brief(error)}")
 
 
 def _of(replays: Sequence[Replay], index: int, autopsy: Autopsy) -> Autopsy:
@@ -132,7 +133,7 @@ def _locate(replay: Replay, traced: _Pass, origin: Origin) -> Autopsy:
     is_masked_later = not traced.has_reached_loss and (not origin.is_backward or call.birth is not None)
     seen, remedy = remedies.diagnosis(origin, is_masked_later)
     rows = _rows_at_fault(replay, origin, size) if size and call.is_from_batch else None
-    whose = _name_samples(autopsy, replay, rows, " for" if seen.startswith("Its input was") else ", for")
+    whose = _name_samples(autopsy, replay, rows, ", for")
     unknown = " Which samples are at fault cannot be told." * (call.is_from_batch and rows is None)
     what = f"The gradient became {value} in the backward of" if origin.is_backward else f"A value became {value} in"
     within = f", in {call.site.module}" if call.site.module and call.site.file else ""

@@ -17,6 +17,7 @@ from torch import Tensor
 from monitorkit.errors import abridge, plural
 from monitorkit.kernels.blocks import as_real, stored_values
 from monitorkit.plan.layers import clean_name
+from monitorkit.sources.picking import tensors_in
 
 _BLOCK = 1 << 22
 # A tensor is an outlier if its largest magnitude is this many times its RMS, or its RMS that of the median matrix.
@@ -77,7 +78,11 @@ def _stand_in(name: str) -> Callable[..., Any]:
 
 def _weights_in(loaded: Any) -> Loaders:
     """Under the names that the model has without its wrappers. A second model, such as an average, keeps its key."""
-    tensors = dict(_tensors(loaded, ""))
+    if isinstance(loaded, Mapping):
+        loaded = {
+            key: x for key, x in loaded.items() if not (isinstance(x, Mapping | list) and _NO_WEIGHTS.search(str(key)))
+        }
+    tensors = {".".join(path) or "tensor": tensor for path, tensor in tensors_in(loaded)}
     for prefix in (f"{wrapper}." for wrapper in _WRAPPERS):
         # A model's own layers may be called `model` too, so a key has to be a mapping of its own.
         if isinstance(loaded, Mapping) and isinstance(loaded.get(prefix[:-1]), Mapping):
@@ -86,15 +91,6 @@ def _weights_in(loaded: Any) -> Loaders:
     if all(name.startswith("module.") for name in tensors):
         tensors = {name.removeprefix("module."): tensor for name, tensor in tensors.items()}
     return {clean_name(name): tensor.detach for name, tensor in tensors.items()}
-
-
-def _tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        yield name or "tensor", value
-    elif isinstance(value, Mapping):
-        for key, entry in value.items():
-            if name or not (isinstance(entry, Mapping) and _NO_WEIGHTS.search(str(key))):
-                yield from _tensors(entry, f"{name}.{key}" if name else str(key))
 
 
 def _blocks(tensor: Tensor) -> Iterator[Tensor]:

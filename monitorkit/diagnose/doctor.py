@@ -1,57 +1,54 @@
 """The source `check`: it shows each due step to the checks, and hands their answers to the rules as facts."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from monitorkit.config.spec import MonitorSpec
 from monitorkit.diagnose import batches
 from monitorkit.diagnose.calls import Calls, FunctionCall
-from monitorkit.diagnose.checks import data, forward, leaks, modes, parameters
-from monitorkit.diagnose.checks.base import CannotCheck, Check
+from monitorkit.diagnose.checks.base import CannotCheck, Check, DoesNotApply
 from monitorkit.diagnose.replay import Replay
 from monitorkit.diagnose.sandbox import WriteGuard
 from monitorkit.diagnose.state import Unrepeatable
-from monitorkit.messages import log
+from monitorkit.engine.clock import Schedule
+from monitorkit.errors import in_brief
+from monitorkit.events import Evidence
+from monitorkit.paths import import_object
 from monitorkit.plan.job import Job, Probe
 from monitorkit.plan.layers import Layer
-from monitorkit.sources.base import Evidence, Listener, Number, Source, Sources
+from monitorkit.sources.base import Listener, Number, Source, Sources
+from monitorkit.stats.catalog import CHECKS
 
-CHECKS: dict[str, type[Check]] = {
-    "not_in_optimizer": parameters.NotInOptimizer,
-    "no_gradient": parameters.NoGradient,
-    "updates_lost": parameters.UpdatesLost,
-    "stale_gradients": parameters.StaleGradients,
-    "eval_mode": modes.EvalMode,
-    "random_eval": modes.RandomEval,
-    "softmax_twice": forward.SoftmaxTwice,
-    "missing_log": forward.MissingLog,
-    "loss_broadcast": forward.LossBroadcast,
-    "input_range": forward.InputRange,
-    "dead_share": forward.DeadShare,
-    "sample_mixing": leaks.SampleMixing,
-    "future_leak": leaks.FutureLeak,
-    "repeated_batches": data.RepeatedBatches,
-    "replica_drift": data.ReplicaDrift,
-}
 # For a check that gathers, and whose monitor has no `stop`.
 _GATHERED_STEPS = 20
 
 
+@dataclass
+class _Entry:
+    """A check, its monitor, and what came of it when it was last due."""
+
+    check: Check
+    spec: MonitorSpec
+    result: Evidence | CannotCheck | None = None
+
+
 class Doctor(Source):
-    """The checks of one run. They hear the forward pass in a replay or, where there can be none, as it happens."""
+    """The checks of one run. They hear the forward pass in a replay or, where there can be none, as it happens.
+
+    The engine says when each is due, as for any monitor. One that gathers answers at its monitor's last due step.
+    """
 
     def __init__(self, context: Sources) -> None:
         super().__init__(context)
-        self._checks: dict[str, Check] = {}
-        self._spans: dict[str, int] = {}  # the steps that each gathers over
-        self._first_step: dict[str, int] = {}
-        self._due: dict[str, Check] = {}
-        self._answering: dict[str, Check] = {}
-        self._evidence: dict[str, Evidence] = {}
-        self._reasons: dict[str, str] = {}
+        self._entries: dict[str, _Entry] = {}
+        self._due: dict[str, bool] = {}  # the checks of the current step, each with whether it is to answer
         self._step: int | None = None
         self._replay: Replay | None = None
         self._calls: Calls | None = None
@@ -59,47 +56,56 @@ class Doctor(Source):
         context.cleanup.callback(self.stop_listening)
 
     def prepare(self, job: Job, probe: Probe, fields: Collection[str], layers: Sequence[Layer]) -> None:
-        spec = job.spec
         for name in CHECKS.keys() & fields:
-            self._checks[name] = check = CHECKS[name](self.context)
+            check = import_object(f"monitorkit.diagnose.checks.{CHECKS[name].path}", "check")(self.context)
             self.context.cleanup.callback(check.close)
-            # Its last due step is at most `every` before its stop.
-            self._spans[name] = _GATHERED_STEPS if spec.stop is None else spec.stop - spec.start - spec.every + 1
+            self._entries[name] = _Entry(check, job.spec)
 
     def listen(self, listener: Listener, stage: str | None, n: int) -> None:
         if n != self._step:
-            self._step, self._due, self._answering, self._replay, self._calls = n, {}, {}, None, None
+            self._step, self._due, self._replay, self._calls = n, {}, None, None
         for name in sorted(CHECKS.keys() & listener.fields - self._due.keys()):
-            check = self._checks[name]
-            if check.gathers and (name in self._evidence or name in self._reasons):
+            entry = self._entries[name]
+            if entry.check.gathers and entry.result is not None:
                 continue
-            self._due[name] = check
-            if not check.gathers or n - self._first_step.setdefault(name, n) + 1 >= self._spans[name]:
-                self._answering[name] = check
-            self._attempt(name, check.begin)
-        if self._calls is None and self._listeners() and not self._replays_loss():
-            self._calls = self._live.enter_context(Calls(self.model, self._listeners()))
+            self._due[name] = not entry.check.gathers or self._is_last(entry.spec, n)
+            with self._failing([name]):
+                entry.check.begin()
+        if self._calls is None and (listeners := self._listeners()) and not self._replays_loss():
+            self._calls = self._live.enter_context(Calls(self.model, listeners))
+
+    def _is_last(self, spec: MonitorSpec, n: int) -> bool:
+        schedule = Schedule.of(spec, self.context.first_step())
+        if spec.stop is None:
+            schedule = schedule._replace(stop=schedule.start + _GATHERED_STEPS)
+        return schedule.next_due(n + 1) == math.inf
 
     def _replays_loss(self) -> bool:
         return self.context.loop.reruns_loss and not self.context.why_no_rerun()
 
-    def _listeners(self) -> dict[str, Callable[[FunctionCall], None]]:
-        def hearing(check: Check) -> Callable[[FunctionCall], None]:
-            return lambda call: None if self.context.loop.is_evaluating else check.see_call(call)
+    def _answering(self) -> dict[str, Check]:
+        return {name: self._entries[name].check for name, is_answering in self._due.items() if is_answering}
 
-        return {name: hearing(x) for name, x in self._answering.items() if type(x).see_call is not Check.see_call}
+    def _listeners(self) -> dict[str, Callable[[FunctionCall], None]]:
+        return {name: partial(self._show_call, check) for name, check in self._answering().items() if check.listens}
+
+    def _show_call(self, check: Check, call: FunctionCall) -> None:
+        if not self.context.loop.is_evaluating:
+            check.see_call(call)
 
     def see_batch(self, batch: Any) -> None:
-        for name, check in list(self._due.items()):
-            self._attempt(name, check.see_batch, batch)
-        needy = [name for name, check in self._answering.items() if check.probes or name in self._listeners()]
+        for name in list(self._due):
+            with self._failing([name]):
+                self._entries[name].check.see_batch(batch)
+        needy = [name for name, check in self._answering().items() if check.probes or check.listens]
         if needy and self._replay is None and not self.context.why_no_rerun():
             with self._failing(needy):
                 self._replay = Replay.of(batch, self.context, list(self.model.modules()))
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        for name, check in list(self._due.items()):
-            self._attempt(name, check.before_step, optimizer)
+        for name in list(self._due):
+            with self._failing([name]):
+                self._entries[name].check.before_step(optimizer)
 
     def stop_listening(self) -> None:
         self._live.close()
@@ -110,23 +116,20 @@ class Doctor(Source):
             batch = batches.copied(self._replay.batch)
             with self._failing(list(listeners)), self._replay.sandbox(guard), torch.enable_grad(), guard, self._calls:
                 self._replay.forward(batch)
-        for name, error in self._calls.errors.items() if self._calls else ():
-            self._give_up(name, error)
+        if self._calls is not None:
+            for name, error in self._calls.errors.items():
+                self._give_up(name, error)
         answers: dict[str, Number | None] = {}
-        for name in [name for name in self._answering if name in facts]:
-            check = self._checks[name]
-            check.replay = self._replay
-            with self._failing([name]):
-                self._evidence[name] = check.answer()
-                answers[name] = float(self._evidence[name].value)
-            check.replay = None
-            check.close()
-        self._due, self._answering, self._replay, self._calls = {}, {}, None, None
+        for name, check in self._answering().items():
+            if name in facts:
+                check.replay = self._replay
+                with self._failing([name]):
+                    self._entries[name].result = evidence = check.answer()
+                    answers[name] = float(evidence.value)
+                check.replay = None
+                check.close()
+        self._due, self._replay, self._calls = {}, None, None
         return answers
-
-    def _attempt(self, name: str, method: Callable[..., None], *args: Any) -> None:
-        with self._failing([name]):
-            method(*args)
 
     @contextmanager
     def _failing(self, names: Sequence[str]) -> Iterator[None]:
@@ -137,21 +140,25 @@ class Doctor(Source):
                 self._give_up(name, error)
 
     def _give_up(self, name: str, error: Exception) -> None:
-        """For this step. That a check does not apply is left for the summary."""
+        """For this step. The verdict tells of it. The error itself is not kept, since it holds the step's tensors."""
         self._due.pop(name, None)
-        self._answering.pop(name, None)
         if isinstance(error, CannotCheck):
-            self._reasons[name] = str(error)
-            return
-        detail = str(error) if isinstance(error, Unrepeatable) else f"{type(error).__name__}: {error}"
-        reason = f"it could not be run on this model ({detail.splitlines()[0]})"
-        if reason not in self._reasons.values():
-            log.info("The check %s is left out, since %s.", name, reason)
-        self._reasons[name] = reason
+            self._entries[name].result = type(error)(str(error))
+        else:
+            detail = str(error) if isinstance(error, Unrepeatable) else in_brief(error)
+            self._entries[name].result = CannotCheck(f"it could not be run on this model ({detail})")
 
     def evidence(self, stat: str) -> Evidence | None:
-        evidence = self._evidence.get(stat)
-        return evidence if evidence and evidence.text else None
+        result = self._entries[stat].result if stat in self._entries else None
+        return result if isinstance(result, Evidence) and result.text else None
+
+    def _obstacle(self, job: Job) -> CannotCheck | None:
+        results = (self._entries[stat.key].result for stat in job.spec.stats if stat.key in self._entries)
+        return next((result for result in results if isinstance(result, CannotCheck)), None)
+
+    def applies(self, job: Job) -> bool:
+        return not isinstance(self._obstacle(job), DoesNotApply)
 
     def why_no_value(self, job: Job) -> str | None:
-        return next((self._reasons[x.key] for x in job.spec.stats if x.key in self._reasons), None)
+        obstacle = self._obstacle(job)
+        return None if obstacle is None else str(obstacle)

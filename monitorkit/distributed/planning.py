@@ -21,6 +21,7 @@ def distribute(plan: Plan, topology: Topology, faults: list[Fault]) -> None:
                 faults.append(Fault(spec.path("then"), list(spec.actions), f"this guard cannot work: {problem}"))
             else:
                 plan.notes.append(f"{spec.name} is off: {problem}")
+                plan.unreadable[spec.name] = problem
             continue
         if spec.kind == "features" and topology.data_parallel > 1:
             plan.notes.append(f"{spec.name} keeps the features of rank 0's batches only")

@@ -1,1 +1,1 @@
-"""Running a plan, for any training loop: what is due, the programs that read it, and saved state."""
+"""Running a plan: what is due, the programs that read it, and saved state. It ends at reports and events."""

@@ -40,13 +40,15 @@ class Clock:
         train_step: The loop's step, latched when a batch starts since a loop may advance it mid-batch.
         first_step: The one that this launch began with, which is not 0 after a resume.
         steps_done: The step at which a run that is saved now would go on.
+        micro_batch: The index of the latest training batch within its step.
     """
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self.is_fitting = loop.stage == "train"
         self.first_step = self.steps_done = self.train_step = loop.step()
-        self._eval_batch = -1
+        self.micro_batch = 0
+        self._window = self._eval_batch = -1
 
     def advance(self, hook: Hook) -> None:
         event = hook.event
@@ -57,7 +59,11 @@ class Clock:
                 self._eval_batch = -1
         elif event in ("batch_start", "epoch_start", "start"):
             self.steps_done = self.train_step = self._loop.step()
-            self.first_step = self.train_step if event == "start" else self.first_step
+            if event == "start":
+                self.first_step = self.train_step
+            elif event == "batch_start":
+                self.micro_batch = self.micro_batch + 1 if self._window == self.train_step else 0
+                self._window = self.train_step
         elif event == "batch_end":
             self.steps_done = self.train_step + self.is_read(hook)
 

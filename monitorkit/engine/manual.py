@@ -2,20 +2,50 @@
 
 from collections.abc import Collection, Sequence
 
-from torch.optim import Optimizer
-
 from monitorkit.engine.monitor import Monitor
+from monitorkit.hooks import Hook
 from monitorkit.messages import Messages
 from monitorkit.plan.layers import current
+from monitorkit.reducers.base import Pending
+from monitorkit.sources.base import Sources
 from monitorkit.sources.parameters import held_by
 
 _AROUND_THE_STEP = ("on_after_backward", "on_before_optimizer_step")
 
 
+Readings = dict[Monitor, dict[str, Pending]]
+
+
+class LastBackward:
+    """A module may run several backwards. The reading to report is that of the last before an optimizer's step."""
+
+    def __init__(self, monitors: Sequence[Monitor]) -> None:
+        self._has_one_optimizer = all(not monitor.job.optimizer for monitor in monitors)
+        self._held: Readings = {}
+
+    def final(self, hook: Hook, optimizer: int | None, readings: Readings) -> Readings:
+        """Takes a hook's readings, and returns those that are final now. Those that no step followed are dropped."""
+        held = self._held
+        if hook.name == "on_after_backward":
+            held.update(readings)
+            return {}
+        if held and hook.name == "on_before_optimizer_step":
+            return {
+                monitor: held.pop(monitor) for monitor in list(held) if monitor.job.optimizer == optimizer
+            } | readings
+        if held and hook.name == "on_train_batch_end":
+            self._held = {}
+            return held | readings if self._has_one_optimizer else readings
+        return readings
+
+
 class ManualSchedule:
     """A monitor whose optimizer sits a due batch out is owed a reading, and gets it at that optimizer's next step."""
 
-    def __init__(self, monitors: Sequence[Monitor], optimizers: Sequence[Optimizer], messages: Messages) -> None:
+    def __init__(
+        self, monitors: Sequence[Monitor], sources: Sources, stepped: Collection[int], messages: Messages
+    ) -> None:
+        self._stepped = stepped  # the optimizers that have stepped in this batch, kept current by the guards
         self._monitors = monitors
         self._messages = messages
         self._follows: dict[Monitor, set[int]] = {}  # the optimizers whose steps it reads
@@ -25,24 +55,29 @@ class ManualSchedule:
                 self._follows[monitor] = {job.optimizer}
             elif job.hook.event == "batch_end" and (source.needs_step or source.is_weight_gradient):
                 watched = set(map(id, current(job.own_read.layers)))
-                self._follows[monitor] = {i for i, opt in enumerate(optimizers) if watched & held_by(opt)}
+                self._follows[monitor] = {i for i, opt in enumerate(sources.optimizers) if watched & held_by(opt)}
 
-    def admits(self, monitor: Monitor, n: int, stepped: Collection[int]) -> bool:
+    def admits(self, monitor: Monitor, n: int) -> bool:
         """Whether a monitor that is due has something to read yet. It is told if that is owed to the charts."""
         if monitor.job.hook.per_optimizer or monitor not in self._follows:
             monitor.is_late = any(monitor.owed.values())
             return True
+        stepped = self._stepped
         monitor.is_late = any(monitor.owed.get(optimizer) for optimizer in stepped)
         if monitor.schedule.next_due(n) == n:
             return bool(stepped) or not monitor.job.spec.source_info.needs_step
         return any(optimizer in monitor.owed for optimizer in stepped)
 
-    def end_batch(self, n: int, stepped: Collection[int]) -> None:
+    def guards_of_the_batch(self, due: Sequence[Monitor]) -> list[Monitor]:
+        """Those to read in a batch with no step: a module that accumulates by hand applies its gradients later."""
+        return [] if self._stepped else [x for x in due if x.changes_step and x.job.spec.source_info.is_per_sample]
+
+    def end_batch(self, n: int) -> None:
         for monitor in self._monitors:
             schedule, was_read = monitor.schedule, monitor.last_read == n
             is_scheduled = schedule.next_due(n) == n
             for optimizer in self._follows.get(monitor, ()):
-                if was_read and (monitor.job.hook.per_optimizer or optimizer in stepped):
+                if was_read and (monitor.job.hook.per_optimizer or optimizer in self._stepped):
                     monitor.owed.pop(optimizer, None)
                 elif is_scheduled:
                     monitor.owed[optimizer] = monitor.owed.get(optimizer, False) or schedule.is_logged(n)

@@ -1,7 +1,7 @@
 """One job at run time: what it remembers between readings, and how a reading becomes its reports."""
 
 import math
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from monitorkit import compat
 from monitorkit.config.expression import UserStat
-from monitorkit.devices import CPU, map_tensors, move
+from monitorkit.devices import CPU, move
 from monitorkit.engine.clock import Clock, Schedule
 from monitorkit.engine.formulas import Columns, Results, compile_formula
 from monitorkit.engine.program import REDUCERS
+from monitorkit.events import Event, Evidence, Place
 from monitorkit.plan.job import BLAME, RANK, Job
 from monitorkit.plan.layers import TOTAL
 from monitorkit.reducers.base import Pending
-from monitorkit.report import words
-from monitorkit.rules.rule import Outcome, Rule, Verdict
-from monitorkit.sinks.base import Cell, Firing, Histogram, Report
-from monitorkit.sources.base import Evidence
+from monitorkit.rules.rule import Rule, Verdict
+from monitorkit.sinks.base import Cell, Histogram, Report
 from monitorkit.sources.loss_scale import COLLAPSED
 from monitorkit.stats.catalog import Remark, size_degree
 from monitorkit.stats.history import History
@@ -33,11 +33,13 @@ class Tick(NamedTuple):
     Attributes:
         is_logged: False between the logged readings, of which only a firing is reported.
         is_repeat: The step has had a reading already.
+        evidence: What the source had to say about it.
     """
 
     step: int
     is_logged: bool = True
     is_repeat: bool = False
+    evidence: Evidence | None = None
 
 
 class Measurement(NamedTuple):
@@ -64,12 +66,10 @@ class Monitor:
     Attributes:
         period: What one report covers: a `step`, an `epoch`, the `run`, or so many steps.
         is_early: It measures before the copy to the host, not after it.
+        is_kept_raw: It goes `to: ring`, so its readings are handed on unfinished.
         last_read: The `n` of the last reading. LBFGS and accumulation call a hook several times for one `n`.
         pooled: The results of the open period.
         verdict: The rule's latest.
-        last_skipped: The last step that its rule or a GradScaler has kept from the weights, as far as it knows.
-        cases: The steps that await an autopsy, each with its firing, or with none for a GradScaler's overflow.
-        evidence: Gives what its source has to say about a stat's value.
         owed: The optimizers that sat a due step out, each with whether that step was to be logged.
         is_late: The coming reading stands for a logged one that was missed.
     """
@@ -79,6 +79,7 @@ class Monitor:
         self.job = job
         self.period = period
         self.is_early = is_early
+        self.is_kept_raw = "ring" in spec.to
         self.device = device if is_early else CPU
         self.schedule = Schedule.of(spec)
         self.changes_step = spec.changes_step
@@ -99,25 +100,21 @@ class Monitor:
         self.is_open = self.is_late = False
         self.pooled: Results = {}
         self.verdict: Verdict | None = None
-        self.last_skipped: int | None = None
-        self.wants_autopsy = "autopsy" in spec.actions
-        self.cases: list[tuple[int, Firing | None]] = []
-        self.evidence: Callable[[str], Evidence | None] = lambda stat: None
         self._sums: dict[Any, tuple[np.ndarray, np.ndarray]] = {}  # of the readings, and their number: `reduce: mean`
         self._histories: dict[str, History] = {}
         stats = spec.plain_stats.values() if spec.kind == "numbers" else ()
         self._formulas = [compile_formula(spec, stat, self.device) for stat in stats]
         self._listed = [(x.plain.key, x.history, isinstance(x.stat, UserStat)) for x in spec.measured]
         self._has_remarks = any(isinstance(stat.stat, Remark) for stat in spec.stats)
-        self._rule = self._make_rule() if spec.rule else None
+        self.rule = self._make_rule() if spec.rule else None
 
     def _make_rule(self) -> Rule:
-        spec, stat = self.job.spec.rule, self.job.spec.tested
+        spec, stat, names = self.job.spec.rule, self.job.spec.tested, (self.job.spec.name, self.job.label)
         assert spec is not None
         if stat is None:  # a digest of channels
-            return Rule(spec, self.job.groups, None, None, 1)
+            return Rule(spec, self.job.groups, None, None, 1, *names)
         history = self._history(stat.plain.key) if stat.history else None
-        return Rule(spec, self.job.groups, history, stat.history, size_degree(stat.stat.name))
+        return Rule(spec, self.job.groups, history, stat.history, size_degree(stat.stat.name), *names)
 
     def _history(self, key: str) -> History:
         if key not in self._histories:
@@ -127,14 +124,14 @@ class Monitor:
     def is_due(self, n: int) -> bool:
         return (self.schedule.next_due(n) == n or bool(self.owed)) and not (self._reads_once and self.last_read == n)
 
-    def tick(self, clock: Clock) -> Tick:
+    def tick(self, clock: Clock, evidence: Evidence | None = None) -> Tick:
         """Notes that a reading is being taken now."""
         hook = self.job.hook
         n = clock.n(hook)
         is_repeat = hook.in_training_batch and self.last_read == n
         self.last_read, self.is_open = n, self.period != "step"
         is_logged = hook.clock == "once" or self.is_late or self.schedule.is_logged(n)
-        return Tick(clock.step(hook), is_logged and not is_repeat, is_repeat)
+        return Tick(clock.step(hook), is_logged and not is_repeat, is_repeat, evidence)
 
     def measure(self, pending: dict[str, Pending], scale: Tensor | None) -> Measurement | None:
         """`None` for a reading that has gone into the open period. `scale` is that of the run's GradScaler."""
@@ -171,11 +168,11 @@ class Monitor:
     def predict(self, measurement: Measurement, tick: Tick) -> Verdict:
         """The verdict that `conclude` will come to, on the device."""
         stat = self.job.spec.tested
-        assert self._rule is not None
+        assert self.rule is not None
         assert stat is not None
         plain = measurement.columns[stat.plain.key]
         assert isinstance(plain, Reading)
-        return self._rule.test(plain, tick.step, measurement.overflowed)
+        return self.rule.test(plain, tick.step, measurement.overflowed)
 
     def conclude(self, measurement: Measurement | None, tick: Tick) -> list[Report]:
         if measurement is None:
@@ -189,37 +186,39 @@ class Monitor:
             self._sums[key] = total + np.where(known, value, 0.0), count + known.astype(np.int64)
         return []
 
-    def conclude_period(self, measurement: Measurement | None, step: int) -> list[Report]:
+    def conclude_period(self, measurement: Measurement | None, tick: Tick) -> list[Report]:
         sums, self._sums = self._sums, {}
         if sums:
             means: Columns = {key: Reading(total / count, count > 0) for key, (total, count) in sums.items()}
-            return self._report(means, Measurement({}), Tick(step))
-        return self._report(_as_arrays(measurement.columns), measurement, Tick(step)) if measurement else []
+            return self._report(means, Measurement({}), tick)
+        return self._report(_as_arrays(measurement.columns), measurement, tick) if measurement else []
 
     def _report(self, plain: Columns, measurement: Measurement, tick: Tick) -> list[Report]:
-        job, rule = self.job, self._rule
+        job, rule = self.job, self.rule
         columns, tensors = self._derive(plain)
-        firing = self._judge(rule, plain, columns, measurement, tick) if rule else None
+        event = self._judge(rule, plain, columns, measurement, tick) if rule else None
         for key, history in self._histories.items():
             if not (rule and history is rule.own_history) and isinstance(reading := plain.get(key), Reading):
                 history.push(reading)
 
-        if tick.is_logged or (firing and not tick.is_repeat):
-            reports = [self._with_values(columns, tensors, tick.step, firing)]
-        else:
-            unlogged = None if tick.is_repeat else partial(self._with_values, columns, {}, tick.step, None)
-            reports = [Report(job, tick.step, job.groups, {}, firing=firing, is_empty=True, unlogged=unlogged)]
-        if rule and (tick.is_logged or (firing and not tick.is_repeat)):
-            reports.append(Report(job, tick.step, (TOTAL,), {"fired": [rule.firings]}, is_count=True))
-        return reports
+        coverage = rule.tested.coverage_if_new() if rule else None
+        if not (tick.is_logged or (event and event.is_firing and not tick.is_repeat)):
+            unlogged = None if tick.is_repeat else partial(self._with_values, columns, {}, tick.step)
+            return [Report(job, tick.step, job.groups, {}, {}, event, coverage, is_empty=True, unlogged=unlogged)]
+        report = self._with_values(columns, tensors, tick.step)
+        if rule is None:
+            return [report]
+        count = Report(job, tick.step, (TOTAL,), {"fired": [rule.firings]}, is_count=True)
+        return [replace(report, event=event, coverage=coverage), count]
 
-    def _with_values(
-        self, columns: Columns, tensors: dict[str, dict[str, Tensor]], step: int, firing: Firing | None
-    ) -> Report:
+    def _with_values(self, columns: Columns, tensors: dict[str, dict[str, Tensor]], step: int) -> Report:
         cells = {key: _cells(column) for key, column in columns.items()}
         cells = _with_remarks(self.job, cells) if self._has_remarks else cells
-        is_empty = not tensors and all(cell is None for column in cells.values() for cell in column)
-        return Report(self.job, step, self.job.groups, cells, tensors, firing, is_empty=is_empty)
+        known = [cell for column in cells.values() for cell in column if cell is not None]
+        is_finite = all(math.isfinite(cell) for cell in known if isinstance(cell, float))
+        return Report(
+            self.job, step, self.job.groups, cells, tensors, is_empty=not (tensors or known), is_finite=is_finite
+        )
 
     def _derive(self, plain: Columns) -> tuple[Columns, dict[str, dict[str, Tensor]]]:
         """The columns that the monitor lists, and the tensors that go to its file."""
@@ -236,7 +235,7 @@ class Monitor:
 
     def _judge(
         self, rule: Rule, plain: Columns, columns: Columns, measurement: Measurement, tick: Tick
-    ) -> Firing | None:
+    ) -> Event | None:
         stat = self.job.spec.tested
         if stat and isinstance(stat.stat, UserStat) and stat.plain.key not in plain:
             name = stat.stat.function.name
@@ -246,35 +245,26 @@ class Monitor:
         base = self._numbers(plain.get(stat.plain.key)) if stat else tested
         overflowed = None if measurement.overflowed is None else measurement.overflowed.numpy()
         self.verdict = rule.test(base, tick.step, overflowed, tested)
-        outcome = None if overflowed else rule.update(base, tested, self.verdict, tick.step)
-        firing = self._firing(rule, outcome, measurement, columns, tick.step) if outcome else None
-        if overflowed or self.verdict.skips:
-            self.last_skipped = tick.step
-        if self.wants_autopsy and (firing or overflowed):
-            self.cases.append((tick.step, firing))
-        return firing
+        if overflowed:
+            return rule.overflow(tick.step)
+        event = rule.update(base, tested, self.verdict, tick.step)
+        return self._with_evidence(event, measurement, columns, tick.evidence) if event and event.is_firing else event
 
-    def _firing(self, rule: Rule, outcome: Outcome, measurement: Measurement, columns: Columns, step: int) -> Firing:
-        spec, group = self.job.spec, self.job.groups[outcome.group]
-        rank = -1 if measurement.rank is None else int(measurement.rank)
-        fields: dict[str, Any] = outcome._asdict() | {
-            "group": group,
-            "layer": self._likeliest_layer(measurement.blame) if group == TOTAL and measurement.blame else None,
-            "rank": rank if rank >= 0 else None,
-            "firings": rule.firings,
-        }
-        kind, severity = words.kind_of(fields, spec.name, spec.plain), words.severity_of(fields, spec.plain)
-        if evidence := self.evidence(rule.spec.stat):
-            fix = evidence.fix or rule.spec.hint or ""
-            fix = fix if evidence.is_certain or "meant" in fix or not fix else f"Unless that is meant: {fix}"
-            fields["layer"], text = evidence.layer, f"{evidence.text} {fix}".strip()
-            severity = severity if evidence.is_certain else "note"
-        else:
-            detail = getattr(spec.tested and spec.tested.stat, "detail", None)
-            row = {key: _cells(column)[outcome.group] for key, column in columns.items() if detail}
-            said = fields | {"step": step, "stat": rule.spec.stat, "detail": detail and detail(row)}
-            text = words.sentence(said, spec.plain)
-        return Firing(**fields, kind=kind, severity=severity, text=text)
+    def _with_evidence(
+        self, event: Event, measurement: Measurement, columns: Columns, evidence: Evidence | None
+    ) -> Event:
+        """Adds to a firing what the rule does not see: the rank, the layer, and what the source or the stat says."""
+        if measurement.rank is not None and (rank := int(measurement.rank)) >= 0:
+            event = replace(event, rank=rank)
+        layer = self._likeliest_layer(measurement.blame) if event.group == TOTAL and measurement.blame else None
+        tested = self.job.spec.tested
+        if evidence is not None:
+            layer = evidence.layer
+            event = replace(event, evidence=evidence, severity=event.severity if evidence.is_certain else "note")
+        elif describe := getattr(tested and tested.stat, "detail", None):
+            index = self.job.groups.index(event.group)
+            event = replace(event, detail=describe({key: _cells(column)[index] for key, column in columns.items()}))
+        return replace(event, layer=layer, places=(Place(layer, event.since),)) if layer else event
 
     def _likeliest_layer(self, blame: Pending) -> str | None:
         """A NaN spreads at once, so one of several layers that have it is no likelier than the others."""
@@ -298,8 +288,8 @@ class Monitor:
         state: dict[str, Any] = {"owed": dict(self.owed)} if self.owed else {}
         if self._histories:
             state["histories"] = {key: history.state_dict() for key, history in self._histories.items()}
-        if self._rule is not None:
-            state["rule"] = {"stat": self._rule.spec.stat, **self._rule.state_dict()}
+        if self.rule is not None:
+            state["rule"] = {"stat": self.rule.spec.stat, **self.rule.state_dict()}
         pooled = all_ranks if self.job.exchanged else self.pooled
         if pooled or self._sums:
             sums = {key: tuple(map(torch.from_numpy, pair)) for key, pair in self._sums.items()}
@@ -315,13 +305,13 @@ class Monitor:
         for key, saved in state.get("histories", {}).items():
             if key in wanted or key.partition(".")[0] in wanted:
                 self._history(key).load_state_dict(saved)
-        if self._rule is not None and state.get("rule", {}).get("stat") == self._rule.spec.stat:
-            self._rule.load_state_dict(state["rule"])
+        if self.rule is not None and state.get("rule", {}).get("stat") == self.rule.spec.stat:
+            self.rule.load_state_dict(state["rule"])
         if (period := state.get("open")) and period["pooling"] == self._pooling():
             self.is_open = True
             self._sums = {key: (total.cpu().numpy(), n.cpu().numpy()) for key, (total, n) in period["sums"].items()}
             if is_first_rank or not self.job.exchanged:
-                self.pooled = map_tensors(lambda tensor: tensor.to(self.device), period["pooled"])
+                self.pooled = compat.tree_map_only(Tensor, lambda tensor: tensor.to(self.device), period["pooled"])
 
     def _pooling(self) -> list[object]:
         return [self.period, self.job.spec.reduce, list(self.job.spec.plain_stats), list(self.job.reads)]

@@ -2,10 +2,9 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,23 +14,59 @@ from monitorkit.engine.clock import Clock
 from monitorkit.engine.formulas import Results
 from monitorkit.engine.monitor import Monitor, Tick
 from monitorkit.engine.program import Programs
-from monitorkit.engine.tensor_monitors import RingMonitor
+from monitorkit.engine.table import DispatchTable
+from monitorkit.events import Event, Evidence
+from monitorkit.hooks import Hook
 from monitorkit.messages import Messages
 from monitorkit.plan.job import Job
 from monitorkit.reducers.base import Pending
-from monitorkit.rules.rule import Verdict
+from monitorkit.rules.guards import Guards
 from monitorkit.sinks.base import Report
 from monitorkit.sources.base import Sources
 
 Readings = Mapping[Monitor, dict[str, Pending]]
 
 
+class Receiver(Protocol):
+    """All that the engine knows of what comes after it.
+
+    Attributes:
+        takes_batches: It wants to see each training batch.
+    """
+
+    takes_batches: bool
+
+    def see_batch(self, step: int, batch: Any) -> None: ...
+
+    def keep(self, job: Job, pending: Pending, step: int) -> None:
+        """Takes a reading of a job that goes `to: ring`, unfinished and still on the device."""
+
+    def react(self, events: Sequence[Event], next_update: int) -> None:
+        """Takes events as soon as they are known. The weights have had the updates before `next_update`."""
+
+    def deliver(self, reports: list[Report]) -> None:
+        """Takes finished reports, between two batches. They bring their events once more."""
+
+    def note_silence(self, job: Job, text: str) -> None:
+        """Is told that some of a job's layers gave nothing in its first reading."""
+
+    def note_interruption(self) -> None:
+        """Is told that the reports which follow are of periods that an exception has cut short."""
+
+
 class _Task(NamedTuple):
-    """What is left to do for a monitor once `data` is on the host."""
+    """A reading, or the end of a period, on its way to the host.
+
+    Attributes:
+        data: The arguments of `Monitor.measure` or, for a monitor that is early, its result.
+        reports: Set if it could not wait, and is finished already.
+    """
 
     monitor: Monitor
+    tick: Tick
     data: Any
-    run: Callable[[Any], list[Report]]
+    ends_period: bool = False
+    reports: list[Report] | None = None
 
 
 class Pipeline:
@@ -46,17 +81,20 @@ class Pipeline:
 
     def __init__(
         self,
-        sources: Sources,
+        table: DispatchTable,
         programs: Programs,
-        decide: Callable[[Job, Verdict], None],
-        decided_on_device: Collection[Monitor],
+        sources: Sources,
+        guards: Guards | None,
+        receiver: Receiver,
         clock: Clock,
         messages: Messages,
     ) -> None:
-        self._sources = sources
+        self._decided_on_device = table.decided_on_device
+        self._unread_taps = {x for x in table.monitors if x.job.spec.source_info.tap and not x.is_kept_raw}
         self._programs = programs
-        self._decide = decide
-        self._decided_on_device = decided_on_device
+        self._sources = sources
+        self._guards = guards
+        self._receiver = receiver
         self._clock = clock
         self._messages = messages
         self._device = sources.loop.device
@@ -65,9 +103,22 @@ class Pipeline:
         self._in_flight: tuple[list[_Task], Download] | None = None
         self._landed: deque[_Task] = deque()
         self._reports: list[Report] = []
+        self._events: list[Event] = []
 
     def __bool__(self) -> bool:
         return bool(self._queued or self._in_flight or self._landed or self._reports)
+
+    def read(self, hook: Hook, due: Sequence[Monitor]) -> dict[Monitor, dict[str, Pending]]:
+        """Runs the monitors' program."""
+        if not due:
+            return {}
+        pending = self._programs.get(tuple([monitor.job for monitor in due])).read(hook.name)
+        for monitor in due:
+            if monitor in self._unread_taps:
+                self._unread_taps.remove(monitor)
+                if text := self._sources[monitor.job.spec.source].why_silent(monitor.job):
+                    self._receiver.note_silence(monitor.job, text)
+        return dict(zip(due, pending, strict=True))
 
     def submit(self, readings: Readings, closing: Sequence[Monitor], step: int, alone: bool = False) -> None:
         """Takes a hook's readings, and ends the `closing` periods at `step`.
@@ -86,8 +137,10 @@ class Pipeline:
         for monitor in closing:
             if not (alone and monitor.job.exchanged and monitor.pools_locally):
                 monitor.is_open = False
-                conclude = partial(monitor.conclude_period, step=step)
-                self._queued.append(self._task(monitor, [], monitor.measure_period, conclude))
+                data = self._attempt(monitor, monitor.measure_period) if monitor.is_early else None
+                self._queued.append(
+                    _Task(monitor, Tick(step, evidence=self._evidence(monitor)), data, ends_period=True)
+                )
 
     def _is_last(self, monitor: Monitor) -> bool:
         """A period need not wait for its end once it can have no further reading."""
@@ -100,33 +153,35 @@ class Pipeline:
         urgent: list[_Task] = []
         scale = None
         for monitor, pending in readings.items():
-            tick = monitor.tick(self._clock)
-            if isinstance(monitor, RingMonitor):
-                monitor.record(pending[monitor.job.own_key], tick)
+            tick = monitor.tick(self._clock, self._evidence(monitor))
+            if monitor.is_kept_raw:
+                self._receiver.keep(monitor.job, pending[monitor.job.own_key], tick.step)
                 continue
             if monitor.minds_overflow and scale is None and self._sources.loss_scale.is_on:
                 scale = self._sources.loss_scale.current()
             data = [pending, scale if monitor.minds_overflow else None]
-            task = self._task(monitor, data, monitor.measure, partial(monitor.conclude, tick=tick))
+            task = _Task(monitor, tick, self._attempt(monitor, monitor.measure, *data) if monitor.is_early else data)
             if monitor in self._decided_on_device:
-                self._decide_on_device(task, tick)
+                self._decide_on_device(task)
             (urgent if self._is_urgent(monitor) else self._queued).append(task)
         if urgent:
             self._decide_on_host(urgent)
 
+    def _evidence(self, monitor: Monitor) -> Evidence | None:
+        spec = monitor.job.spec
+        return self._sources[spec.source].evidence(spec.rule.stat) if spec.rule else None
+
     def _is_urgent(self, monitor: Monitor) -> bool:
-        """An autopsy can wait where a guard is decided on the device: its reading lands before the next update."""
+        """Where a guard is decided on the device, any other rule's reading lands before the next update too."""
         if monitor.changes_step:
             return monitor not in self._decided_on_device
-        return monitor.wants_autopsy and monitor.job.hook.event != "batch_end" and not self._decided_on_device
+        return monitor.precedes_step and monitor.job.hook.event != "batch_end" and not self._decided_on_device
 
-    def _task(
-        self, monitor: Monitor, data: list[Any], measure: Callable[..., Any], conclude: Callable[[Any], list[Report]]
-    ) -> _Task:
-        """The copy to the host comes before `measure`, or after it for a monitor that is early."""
-        if monitor.is_early:
-            return _Task(monitor, self._attempt(monitor, measure, *data), conclude)
-        return _Task(monitor, data, lambda on_host: conclude(measure(*on_host)))
+    def _finish(self, task: _Task) -> list[Report]:
+        """The half of a reading that runs on the host."""
+        reports = self._attempt(task.monitor, _conclude, task) or []
+        self._events += [report.event for report in reports if report.event]
+        return reports
 
     def _attempt(self, monitor: Monitor, work: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -138,19 +193,26 @@ class Pipeline:
 
     def _decide_on_host(self, tasks: list[_Task]) -> None:
         download = self._attempt(max(tasks, key=lambda x: x.monitor.changes_step).monitor, self._download, tasks, True)
-        for task, data in zip(tasks, download.result(), strict=True) if download else ():
-            reports = self._attempt(task.monitor, task.run, data)
-            if task.monitor.changes_step:
-                assert task.monitor.verdict is not None
-                self._decide(task.monitor.job, task.monitor.verdict)
-            self._queued.append(_Task(task.monitor, None, lambda _, reports=reports: reports))  # type: ignore[misc]
+        if download is None:
+            return
+        for task, data in zip(tasks, download.result(), strict=True):
+            monitor, reports = task.monitor, self._finish(task._replace(data=data))
+            if monitor.changes_step and self._guards and monitor.verdict is not None:
+                self._guards.submit(monitor.job, monitor.verdict)
+            self._queued.append(task._replace(data=None, reports=reports))
 
-    def _decide_on_device(self, task: _Task, tick: Tick) -> None:
+    def _decide_on_device(self, task: _Task) -> None:
         """The rule must have seen every earlier reading. The last step's copy is behind this step's queued work."""
+        assert self._guards is not None
         if any(queued.monitor is task.monitor for queued in self._queued):
             self._send()
         self._receive()
-        self._decide(task.monitor.job, self._attempt(task.monitor, task.monitor.predict, task.data, tick))
+        self._guards.submit(task.monitor.job, self._attempt(task.monitor, task.monitor.predict, task.data, task.tick))
+
+    def announce_events(self, next_update: int) -> None:
+        events, self._events = self._events, []
+        if events:
+            self._receiver.react(events, next_update)
 
     def end_step(self) -> list[Report]:
         """Sends off this step's readings, and returns the reports of those that have landed, without waiting."""
@@ -191,8 +253,8 @@ class Pipeline:
                 download.wait()
             self._landed += (task._replace(data=data) for task, data in zip(tasks, download.result(), strict=True))
         while self._landed:  # one at a time, so that an error which ends the run leaves the others to be flushed
-            monitor, data, run = self._landed.popleft()
-            self._reports += self._attempt(monitor, run, data) or ()
+            task = self._landed.popleft()
+            self._reports += self._finish(task) if task.reports is None else task.reports
 
     def _all_reduce(self, readings: Readings, closing: Sequence[Monitor]) -> Readings:
         """Pools the readings and the periods that close across the ranks, all in one exchange."""
@@ -239,3 +301,10 @@ class Pipeline:
                 saved.append(monitor)
         pooled = self._exchange.pool([(monitor.job, self._own_period(monitor)) for monitor in saved])
         return dict(zip(saved, pooled, strict=True))
+
+
+def _conclude(task: _Task) -> list[Report]:
+    monitor = task.monitor
+    if task.ends_period:
+        return monitor.conclude_period(task.data if monitor.is_early else monitor.measure_period(), task.tick)
+    return monitor.conclude(task.data if monitor.is_early else monitor.measure(*task.data), task.tick)

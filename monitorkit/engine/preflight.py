@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 from torch.optim import LBFGS
 
-from monitorkit.config.spec import Config, MonitorSpec, Options
+from monitorkit.config.spec import Config, Options
 from monitorkit.distributed.planning import distribute
 from monitorkit.errors import ConfigError, Fault, abridge, in_bytes, plural
 from monitorkit.kernels.choice import why_not_triton
 from monitorkit.plan.compile import compile_plan
 from monitorkit.plan.job import BLAME, Job, Plan, Read
-from monitorkit.plan.layers import Inventory, Layer, tensors_of
+from monitorkit.plan.layers import Inventory, Layer
 from monitorkit.sources.base import Sources
 from monitorkit.sources.parameters import held_by
 from monitorkit.stats.distribution import BUCKETS
@@ -40,21 +40,7 @@ def checked_plan(
     faults = list(config.faults)
     inventory = Inventory(sources.loop.model)
     sources.topology.adopt(inventory)
-    wants_autopsy = any("autopsy" in spec.actions for spec in config.monitors)
-    reason = sources.why_no_rerun() if wants_autopsy and "train" in stages else None
-    specs = list(map(_without_autopsy, config.monitors)) if reason else config.monitors
-    plan = compile_plan(specs, inventory, len(sources.optimizers), faults)
-    if reason:
-        plan.why_no_autopsy = reason
-        plan.notes.append(f"Incidents are written without an autopsy: {reason}.")
-    elif wants_autopsy and not sources.loop.reruns_loss:
-        plan.remarks.append(
-            "An autopsy can replay only the model's own call. To cover the loss as well, give `attach` a `step`."
-        )
-    if config.options.save_weights and not wants_autopsy:
-        faults.append(Fault("callbacks.monitorkit.save_weights", True, "needs a rule with `then: autopsy`"))
-    elif config.options.save_weights:
-        plan.weights_saved = sum(tensor.nbytes for tensor in tensors_of(sources.loop.model).values())
+    plan = compile_plan(config.monitors, inventory, len(sources.optimizers), faults)
     plan.backend = config.options.backend
     if plan.backend == "triton" and sources.loop.is_running and (reason := why_not_triton(sources.loop.device)):
         faults.append(Fault("callbacks.monitorkit.backend", plan.backend, reason))
@@ -106,15 +92,6 @@ def _note_unguarded(plan: Plan, sources: Sources) -> None:
             f"The optimizer holds {plural(len(strays), 'tensor')} that the model does not, and {guards[0]} cannot see "
             "a bad gradient there. Make them parameters of the model."
         )
-
-
-def _without_autopsy(spec: MonitorSpec) -> MonitorSpec:
-    if spec.rule is None or "autopsy" not in spec.actions:
-        return spec
-    rule = replace(spec.rule, then=tuple("incident" if action == "autopsy" else action for action in spec.actions))
-    # Under manual optimisation the loss is known only when the batch ends.
-    is_movable = not rule.changes_step and spec.source_info.layers == "whole" and not spec.stage
-    return replace(spec, rule=rule, hook=spec.source_info.hooks[:1] if is_movable else spec.hook)
 
 
 def _survey(plan: Plan, sources: Sources) -> list[Outlook]:

@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from weakref import WeakValueDictionary
 
-from monitorkit.plan.job import Job, Probe, Read
+from monitorkit.kernels.choice import choose_backend
+from monitorkit.messages import Messages
+from monitorkit.plan.job import Job, Plan, Probe, Read
+from monitorkit.plan.layers import Layer
 from monitorkit.reducers.base import Pending, Reducer, Workspace
 from monitorkit.reducers.channels import Channels
 from monitorkit.reducers.exact import Checksums, Values
@@ -13,7 +16,7 @@ from monitorkit.reducers.functions import Functions
 from monitorkit.reducers.routing import Routing
 from monitorkit.reducers.spectra import Spectra
 from monitorkit.reducers.summaries import Summaries
-from monitorkit.sources.base import Source, Sources
+from monitorkit.sources.base import Sources
 
 REDUCERS: dict[str, type[Reducer]] = {
     "summary": Summaries,
@@ -38,7 +41,7 @@ class Program:
     def __init__(self, jobs: Sequence[Job], reducers: Sequence[Reducer]) -> None:
         self.jobs = jobs
         self.reducers = reducers
-        self._listeners = [reducer for reducer in reducers if type(reducer.source).listen is not Source.listen]
+        self._listeners = [reducer for reducer in reducers if reducer.source.listens]
 
     def listen(self, stage: str | None, n: int, micro_batch: int) -> None:
         """Has the sources keep what will be gone by the time that the hook comes."""
@@ -62,9 +65,12 @@ class Program:
 class Programs:
     """The cache of programs. Each is compiled when its jobs are first due together."""
 
-    def __init__(self, sources: Sources, workspace: Workspace) -> None:
+    def __init__(self, plan: Plan, sources: Sources, messages: Messages) -> None:
         self._sources = sources
-        self._workspace = workspace
+        self._messages = messages
+        self._job_of = {read: job for job in plan.jobs for read in job.reads.values()}
+        backend = choose_backend(plan.backend, sources.loop.device, messages.once)
+        self.workspace = Workspace(sources.loop.device, backend, sources.topology, self._on_failure)
         self._programs: dict[tuple[Job, ...], Program] = {}
         # Shared between programs, so that what one has listened to another can read.
         self._reducers: WeakValueDictionary[tuple[Read, ...], Reducer] = WeakValueDictionary()
@@ -93,7 +99,12 @@ class Programs:
 
     def _new_reducer(self, reads: tuple[Read, ...]) -> Reducer:
         probe = reads[0].probe
-        return REDUCERS[probe.kind](reads, self._sources[probe.source], self._workspace)
+        return REDUCERS[probe.kind](reads, self._sources[probe.source], self.workspace)
+
+    def _on_failure(self, reads: Sequence[Read], error: Exception, layer: Layer | None) -> None:
+        for read in reads:
+            spec = self._job_of[read].spec
+            self._messages.monitor_failed(spec.name, spec.is_guard, error, layer.name if layer else None)
 
     def nothing(self, job: Job, is_invalid: bool = False) -> dict[str, Pending]:
         """What a rank that had no reading, or one that failed, brings to an exchange."""

@@ -1,6 +1,5 @@
-"""The monitors whose results are more than a number per group: vectors, whole tensors, or a ring of steps."""
+"""The monitors whose results are more than a number per group: vectors, or whole tensors."""
 
-from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,17 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monitorkit.devices import CPU
 from monitorkit.engine.formulas import Columns, Results
 from monitorkit.engine.monitor import Measurement, Monitor, Tick
-from monitorkit.plan.job import Job, read_key
-from monitorkit.reducers.base import Pending
-from monitorkit.reducers.summaries import Call
+from monitorkit.plan.job import read_key
 from monitorkit.sinks.base import Report
 from monitorkit.stats.catalog import TOP_CHANNELS, Stat, digest_keys
 from monitorkit.stats.summary import Reading
-
-RING_STEPS = 50
 
 
 class ChannelMonitor(Monitor):
@@ -91,36 +85,3 @@ class FeatureMonitor(Monitor):
     def state_dict(self, all_ranks: Results | None = None) -> dict[str, Any]:
         """Features are too large for a checkpoint."""
         return {}
-
-
-class RingMonitor(Monitor):
-    """A job that keeps its last steps' raw readings on the device. Nothing is finished until an incident asks."""
-
-    def __init__(self, job: Job, period: str | int, is_early: bool, device: torch.device) -> None:
-        super().__init__(job, period, False, device)
-        # On an accelerator a firing is seen one step late.
-        self._frames: deque[tuple[int, Pending]] = deque(maxlen=RING_STEPS + 1)
-
-    def record(self, pending: Pending, tick: Tick) -> None:
-        self._frames.append((tick.step, pending))
-
-    def dump(self, last_step: int, steps: int = RING_STEPS) -> list[dict[str, Any]]:
-        """The frames up to a step, as plain data. This reads the device."""
-        frames = []
-        kept = [frame for frame in self._frames if frame[0] <= last_step][-RING_STEPS:]
-        for step, pending in kept if steps >= RING_STEPS else [x for x in kept if x[0] > last_step - steps]:
-            result = pending.finish(CPU)
-            if isinstance(result, tuple):
-                calls, result = result
-            else:  # the facts of the run
-                calls = [Call(self.job.groups[0], 0, 0)]
-            if calls:
-                frame = {"monitor": self.job.label, "source": self.job.spec.source, "step": step}
-                frame |= zip(Call._fields, map(list, zip(*calls, strict=True)), strict=True)
-                columns = self._columns({self.job.own_key: result})
-                frames.append(frame | {"stats": {key: _plain(*column) for key, column in columns.items()}})
-        return frames
-
-
-def _plain(values: Tensor, known: Tensor) -> list[float | None]:
-    return [value if is_known else None for value, is_known in zip(values.tolist(), known.tolist(), strict=True)]

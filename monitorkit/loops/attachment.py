@@ -13,13 +13,13 @@ from torch.optim import Optimizer
 from monitorkit import compat
 from monitorkit.config.spec import Config
 from monitorkit.engine.checkpoint import check_version
-from monitorkit.engine.session import Launch, Session
 from monitorkit.errors import MonitorError
 from monitorkit.hooks import HOOKS
 from monitorkit.loops import wrappers
 from monitorkit.loops.own import OwnLoop
 from monitorkit.messages import Messages
 from monitorkit.patching import patched
+from monitorkit.session.session import Launch, Session
 from monitorkit.sinks.base import Sink
 from monitorkit.sinks.record import new_launch
 

@@ -12,9 +12,6 @@ from torch import Tensor, nn
 from monitorkit.config.presets import compose_presets
 from monitorkit.config.spec import Config
 from monitorkit.engine.checkpoint import check_version
-from monitorkit.engine.plan_text import describe_plan
-from monitorkit.engine.preflight import checked_plan
-from monitorkit.engine.session import Launch, Session
 from monitorkit.errors import abridge
 from monitorkit.hooks import HOOKS, STAGES, Hook
 from monitorkit.loop import Loop
@@ -22,6 +19,9 @@ from monitorkit.loops import entry_point, hydra_job
 from monitorkit.loops.arguments import config_of, without_defaults
 from monitorkit.loops.trainer import TrainerLoop, sinks_of
 from monitorkit.messages import log
+from monitorkit.session.plan_text import describe_plan
+from monitorkit.session.planning import plan_for
+from monitorkit.session.session import Launch, Session
 from monitorkit.sinks.record import new_launch
 from monitorkit.sinks.tensors import ChannelStore
 from monitorkit.sources.base import Sources
@@ -100,7 +100,7 @@ class MonitorOrchestrator(Callback):
         """The dispatch table for a model, as text. Raises `ConfigError` as a run would."""
         if job := hydra_job.current():
             job.is_claimed = False  # it may have been made for this alone
-        plan, outlooks = checked_plan(self._config, Sources(Loop(model)), STAGES)
+        plan, outlooks = plan_for(self._config, Sources(Loop(model)), STAGES)
         return describe_plan(plan, outlooks)
 
     def channels(self, monitor: str, stage: str | None = None) -> dict[str, dict[str, Tensor]]:

@@ -22,7 +22,7 @@ from monitorkit.loops.attachment import Attachment
 from monitorkit.loops.own import OwnLoop
 from monitorkit.messages import log
 from monitorkit.patching import patched
-from monitorkit.sinks.plain import active_wandb_run, keep_users_rows
+from monitorkit.sinks.plain import active_wandb_run
 from monitorkit.sinks.wandb import WandbSink
 
 STATE_FILE = "monitorkit.pt"
@@ -174,7 +174,6 @@ def _attached(config: Config, loop: OwnLoop, output_dir: Path) -> Attachment:
     """`push_to_hub` publishes `output_dir`, and a launch may hold training data. It follows no link to a folder."""
     sinks = []
     if run := active_wandb_run():
-        keep_users_rows(run)
         # The Trainer logs a step under the number of those that it has finished.
         sinks = [WandbSink(lambda: run, lambda row, step: run.log(row | {_AXIS: step + 1}), "", _AXIS, first_step=1)]
     root = config.options.dir or output_dir / "monitorkit"

@@ -48,7 +48,7 @@ def _add_monitor(plan: Plan, spec: MonitorSpec, inventory: Inventory, optimizers
     if not spec.optional:
         faults += misses
     elif not groups:
-        plan.notes.append(f"{spec.name} is off: {misses[0]}")
+        plan.inapplicable[spec.name] = str(misses[0])
     if not groups:
         return
     if clashes:

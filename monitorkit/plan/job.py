@@ -148,6 +148,8 @@ class Plan:
         remarks: The same, where it is no cause for a warning.
         buffers: What a skipped step has to put back.
         idle: The monitors whose stages this call of the Trainer does not run.
+        inapplicable: The optional monitors that match nothing in this model, each with the reason.
+        unreadable: The observers that cannot work under this strategy, each with the reason.
     """
 
     jobs: list[Job] = field(default_factory=list)
@@ -156,5 +158,5 @@ class Plan:
     backend: str = "torch"
     buffers: list[Layer] = field(default_factory=list)
     idle: list[str] = field(default_factory=list)
-    why_no_autopsy: str | None = None
-    weights_saved: int = 0  # bytes, with each autopsy
+    inapplicable: dict[str, str] = field(default_factory=dict)
+    unreadable: dict[str, str] = field(default_factory=dict)

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from monitorkit.catalog import SOURCES
-from monitorkit.report import words
-from monitorkit.report.overview import SEVERITY, TOTAL
+from monitorkit.events import split_history
+from monitorkit.findings import words
+from monitorkit.findings.assessment import VERDICTS
+from monitorkit.findings.overview import TOTAL
 from monitorkit.report.panels import Measured
 from monitorkit.report.run import Run
 from monitorkit.report.series import Series
@@ -48,7 +50,7 @@ class Comparison(NamedTuple):
 
 def baseline_of(runs: Sequence[Run]) -> int:
     """The first of those with the best verdict."""
-    return min(range(len(runs)), key=lambda index: SEVERITY[runs[index].assessment.verdict])
+    return min(range(len(runs)), key=lambda index: VERDICTS[runs[index].assessment.verdict])
 
 
 def compare(runs: Sequence[Run], found: Measured, baseline: int, other: int) -> Comparison:
@@ -59,7 +61,7 @@ def compare(runs: Sequence[Run], found: Measured, baseline: int, other: int) -> 
             continue
         label, stat = by_run[other].keys[0]
         # A history repeats what its stat shows, and a channel's index is no size.
-        if words.split_history(stat)[1] or stat in _INCIDENTAL or stat.endswith("_channel"):
+        if split_history(stat)[1] or stat in _INCIDENTAL or stat.endswith("_channel"):
             continue
         pair = _Pair(by_run[baseline].series, by_run[other].series)
         is_possible |= pair.is_shared

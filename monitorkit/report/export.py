@@ -8,10 +8,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, TextIO
 
-from monitorkit.report.load import Entry, Values, entries, find_record, lineage, tracked_entries
+from monitorkit.report.load import Chain, Entry, Values, entries, find_record, lineage, tracked_entries
 from monitorkit.report.sweep import find_runs
-
-_Chain = list[tuple[Path, float]]
 
 
 def export(dirs: Sequence[Path], output: Path | None) -> None:
@@ -29,7 +27,7 @@ def export(dirs: Sequence[Path], output: Path | None) -> None:
         _write(chains, tracked_entries, is_named, file)
 
 
-def _write(chains: dict[str, _Chain], read: Callable[[_Chain], Iterable[Entry]], is_named: bool, file: TextIO) -> None:
+def _write(chains: dict[str, Chain], read: Callable[[Chain], Iterable[Entry]], is_named: bool, file: TextIO) -> None:
     writer = csv.writer(file)
     writer.writerow(["run"] * is_named + ["step", "monitor", "stat", "group", "value"])
     for name, chain in chains.items():

@@ -21,6 +21,7 @@ _HEAD = 1000
 _CHUNK_BYTES = 2**20
 
 Line = dict[str, Any]
+Chain = list[tuple[Path, float]]  # records, oldest first, each with the step at which the next one took over
 Advance = Callable[[int], object]  # is told how many more bytes have been read
 _Identity = tuple[int, str, str, str]  # step, monitor, stat, group
 
@@ -47,18 +48,20 @@ class Values(NamedTuple):
                     yield stat, group, value
 
 
-class Firing(NamedTuple):
+class EventLine(NamedTuple):
+    """A `firing` or a `cleared` line."""
+
     step: int
     line: Line
 
 
-class Remark(NamedTuple):
+class OtherLine(NamedTuple):
     """Any other line, the header among them."""
 
     line: Line
 
 
-Entry = Values | Firing | Remark
+Entry = Values | EventLine | OtherLine
 
 
 def load(dir: str | os.PathLike[str]) -> list[dict[str, Any]]:
@@ -108,8 +111,8 @@ def read_lines(record: Path, advance: Advance | None = None) -> Iterator[Line]:
                 advance(sum(map(len, chunk)))
 
 
-def lineage(record: Path) -> list[tuple[Path, float]]:
-    """A record and those that it resumed from, oldest first, each with the step at which the next one took over."""
+def lineage(record: Path) -> Chain:
+    """A record and those that it resumed from, oldest first."""
     chain = [(record, math.inf)]
     while resume := next(
         (line for line in islice(read_lines(chain[0][0]), _HEAD) if line.get("type") == "resume"), None
@@ -127,17 +130,27 @@ def lineage(record: Path) -> list[tuple[Path, float]]:
     return chain
 
 
-def entries(chain: list[tuple[Path, float]], advance: Advance | None = None) -> Iterator[Entry]:
+def entries(chain: Chain, advance: Advance | None = None) -> Iterator[Entry]:
     """The lines of a lineage, one at a time, without those that a later launch went back on."""
     repeats = [_repeats(record, start) for (_, start), (record, _) in pairwise(chain)]
     for index, (record, end) in enumerate(chain):
         repeated = set().union(*repeats[index:])
         steps = {step for step, *_ in repeated}
         for entry in _own_entries(record, advance, was_resumed=end < math.inf):
-            if isinstance(entry, Remark):
-                yield entry
+            if isinstance(entry, OtherLine):
+                yield from _within(entry, end)
             elif entry.step < end:
                 yield _without(entry, repeated) if entry.step in steps and isinstance(entry, Values) else entry
+
+
+def _within(entry: OtherLine, end: float) -> Iterator[OtherLine]:
+    """Coverage counts only up to the step that a resume went back to."""
+    match entry.line:
+        case {"type": "coverage", "first": int(first), "last": int(last)} if last >= end:
+            if first < end:
+                yield OtherLine(entry.line | {"last": int(end) - 1})
+        case _:
+            yield entry
 
 
 def _repeats(record: Path, start: float) -> set[_Identity]:
@@ -175,17 +188,17 @@ def parse(lines: Iterable[Line], layouts: dict[int, Layout], was_resumed: bool =
                     yield Values(step, layouts[id], columns)
             case {"type": "layout", "id": int(id), "monitor": str(name), "stats": list(stats), "groups": list(groups)}:
                 layouts[id] = Layout(name, stats, groups)
-            case {"type": "firing", "step": int(step), "monitor": str()}:
-                yield Firing(step, line)
+            case {"type": "firing" | "cleared", "step": int(step), "monitor": str()}:
+                yield EventLine(step, line)
             case _:
-                yield Remark(line)
+                yield OtherLine(line)
 
 
 def _fits(columns: list[Any], layout: Layout) -> bool:
     return [len(column) for column in columns if isinstance(column, list)] == [len(layout.groups)] * len(layout.stats)
 
 
-def tracked_entries(chain: list[tuple[Path, float]]) -> Iterator[Entry]:
+def tracked_entries(chain: Chain) -> Iterator[Entry]:
     """`entries`, with a bar on stderr if that is a terminal."""
     console = Console(stderr=True)
     bar = Progress(console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal)

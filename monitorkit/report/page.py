@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from monitorkit.errors import plural
-from monitorkit.report import compare, figures, panels, words
-from monitorkit.report.assessment import Finding
+from monitorkit.findings import words
+from monitorkit.findings.assessment import VERDICTS, Finding
+from monitorkit.findings.overview import TOTAL
+from monitorkit.report import compare, figures, panels
 from monitorkit.report.figures import Figure
 from monitorkit.report.load import Line
-from monitorkit.report.overview import SEVERITY, TOTAL
 from monitorkit.report.panels import Chart, Measured, Table
 from monitorkit.report.ring import ring_figure
 from monitorkit.report.run import Run, read_run
@@ -117,7 +118,7 @@ def _context(runs: Sequence[Run]) -> dict[str, Any]:
     }
     return {
         "runs": runs,
-        "worst": max((run.assessment.verdict for run in runs), key=SEVERITY.__getitem__),
+        "worst": max((run.assessment.verdict for run in runs), key=VERDICTS.__getitem__),
         "loss": loss,
         "last_losses": [_last_loss(run, index, loss) for index, run in enumerate(runs)],
         "leads": [_leads(run, index, cards, incidents) for index, run in enumerate(runs)],

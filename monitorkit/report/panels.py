@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from monitorkit.findings.overview import KEY_NUMBERS, TOTAL, key_numbers
 from monitorkit.report import figures
 from monitorkit.report.figures import CURVE_POINTS, FEWEST_COLUMNS, GRID_COLUMNS, Figure, Pool
-from monitorkit.report.overview import KEY_NUMBERS, TOTAL, key_numbers
 from monitorkit.report.quantities import Quantity, quantities, reading_of, title_of
 from monitorkit.report.run import Key, Run
 from monitorkit.report.series import Loads, Series

@@ -4,11 +4,12 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from monitorkit.report import words
-from monitorkit.report.overview import STEP_HOOKS, heading
+from monitorkit.events import split_history
+from monitorkit.findings import words
+from monitorkit.findings.overview import STEP_HOOKS, heading
+from monitorkit.findings.words import Fields
 from monitorkit.report.run import Key, Run
 from monitorkit.report.series import Series, united
-from monitorkit.report.words import Fields
 
 # The fields that decide what a value is, as opposed to when it is read or how it is grouped.
 _DEFINING = (
@@ -75,7 +76,7 @@ def _definition(run: Run, label: str, stat: str) -> str:
     hook, variant = _variant(run, label)
     if hook in (same := STEP_HOOKS.get(monitor.get("source", ""), ())):
         hook = same[0]
-    looks_back = words.split_history(stat)[1] or monitor.get("over", "step") != "step"
+    looks_back = split_history(stat)[1] or monitor.get("over", "step") != "step"
     fields = [monitor.get(field) for field in (*_DEFINING, *(_SCHEDULE if looks_back else ()))]
     return json.dumps([stat, hook, variant, fields], default=str)
 
@@ -101,6 +102,6 @@ def title_of(run: Run, label: str, stat: str) -> str:
 
 
 def reading_of(stat: str, monitor: Fields) -> str:
-    plain, history = words.split_history(stat)
+    plain, history = split_history(stat)
     usual = _READINGS.get(f"{monitor.get('source')} {plain}", _READINGS.get(plain))
     return _HISTORY_READINGS.get(history or "") or usual or "Look for a jump, or a drift that does not level off."

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from monitorkit.catalog import SOURCES
-from monitorkit.report.evidence import Kind, Ring, Seen, losses_in, seen_in
+from monitorkit.findings.ring import Kind, Ring, Seen, losses_in, seen_in
 from monitorkit.report.figures import Figure, bin_starts, pack
 from monitorkit.report.load import Line
 
@@ -26,6 +26,7 @@ _VIEWS = {
 # The views in which an origin of each phase may show, the likeliest first.
 _PHASES = {
     "weights": ["Weights"],
+    "update": ["Weights"],
     "backward": ["Gradients of the outputs", "Gradients of the weights"],
     "forward": ["Outputs", "Inputs"],
 }

@@ -7,20 +7,20 @@ from pathlib import Path
 
 import numpy as np
 
-from monitorkit.report.assessment import Assessment
+from monitorkit.findings.assessment import Assessment
+from monitorkit.findings.overview import LOAD, is_load, is_shown
+from monitorkit.findings.words import Fields, monitor_name
 from monitorkit.report.explain import verdicts_along
-from monitorkit.report.findings import Ledger
-from monitorkit.report.load import Firing, Layout, Line, Values, find_record, lineage, tracked_entries
-from monitorkit.report.overview import LOAD, is_load, is_shown
+from monitorkit.report.findings import LedgerReader
+from monitorkit.report.load import EventLine, Layout, Line, Values, find_record, lineage, tracked_entries
 from monitorkit.report.series import Block, Loads, Series, join
-from monitorkit.report.words import monitor_name
 
 Key = tuple[str, str]  # a monitor's label, and a stat
 
 
 @dataclass
-class Event:
-    """The firings of one step.
+class Mark:
+    """The firings of one step, as the charts mark it.
 
     Attributes:
         is_routine: They are all mere notes, as a clip is.
@@ -43,15 +43,15 @@ class Run:
 
     name: str
     record: Path
-    monitors: dict[str, Line]
+    monitors: dict[str, Fields]
     series: dict[Key, Series]
     loads: dict[Key, Loads]
-    events: dict[int, Event]
+    events: dict[int, Mark]
     resumes: list[int]
     verdicts: list[Line]
     assessment: Assessment
 
-    def fields(self, label: str) -> Line:
+    def fields(self, label: str) -> Fields:
         return self.monitors.get(monitor_name(label, self.monitors), {})
 
     @cached_property
@@ -83,16 +83,17 @@ def read_run(dir: Path, name: str) -> Run:
     blocks: dict[Layout, dict[str, Block]] = {}
     routers: dict[Layout, int] = {}  # the column that holds the experts' load
     loads: dict[Key, Loads] = defaultdict(Loads)
-    events: dict[int, Event] = defaultdict(Event)
-    ledger = Ledger()
+    events: dict[int, Mark] = defaultdict(Mark)
+    reader = LedgerReader()
+    ledger = reader.ledger
     for entry in tracked_entries(chain):
-        ledger.add(entry)
-        if isinstance(entry, Firing):
+        reader.add(entry)
+        if isinstance(entry, EventLine) and entry.line["type"] == "firing":
             _add_firing(events[entry.step], entry.line)
         elif isinstance(entry, Values):
             layout = entry.layout
             if layout not in blocks:
-                monitor = ledger.monitors.get(monitor_name(layout.monitor, ledger.monitors), {})
+                monitor = ledger.fields_of(layout.monitor)
                 stats = [stat for stat in layout.stats if is_shown(stat, monitor)]
                 if LOAD in stats and is_load(LOAD, monitor):
                     stats.remove(LOAD)
@@ -107,11 +108,11 @@ def read_run(dir: Path, name: str) -> Run:
                         loads[layout.monitor, router].add(entry.step, cell["counts"])
     resumes = [int(end) for _, end in chain[:-1]]
     verdicts = verdicts_along(chain)
-    series, assessment = _series(blocks), ledger.assess(verdicts)
+    series, assessment = _series(blocks), reader.assess(chain, verdicts)
     return Run(name, record, ledger.monitors, series, dict(loads), dict(events), resumes, verdicts, assessment)
 
 
-def _add_firing(event: Event, line: Line) -> None:
+def _add_firing(event: Mark, line: Line) -> None:
     event.monitors.append(line["monitor"])
     event.is_skipped |= bool(line.get("skipped"))
     event.is_routine &= line.get("severity") == "note"

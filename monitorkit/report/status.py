@@ -10,13 +10,26 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from monitorkit.events import split_history
+from monitorkit.findings import words
+from monitorkit.findings.assessment import VERDICTS, Assessment
+from monitorkit.findings.overview import KEY_NUMBERS, TOTAL, is_shown, key_numbers
 from monitorkit.formats import FORMAT, INCIDENTS, VERSION, check_header
-from monitorkit.report import words
-from monitorkit.report.assessment import Assessment
 from monitorkit.report.explain import verdicts_along
-from monitorkit.report.findings import Ledger
-from monitorkit.report.load import Entry, Firing, Layout, Line, Remark, Values, entries, find_record, lineage, parse
-from monitorkit.report.overview import KEY_NUMBERS, SEVERITY, TOTAL, is_shown, key_numbers
+from monitorkit.report.findings import LedgerReader
+from monitorkit.report.load import (
+    Chain,
+    Entry,
+    EventLine,
+    Layout,
+    Line,
+    OtherLine,
+    Values,
+    entries,
+    find_record,
+    lineage,
+    parse,
+)
 
 _NUMBERS = 8
 _TREND_POINTS = 24
@@ -59,7 +72,7 @@ class Status:
         }
         head = {
             "verdict": assessment.verdict,
-            "severity": SEVERITY[assessment.verdict],
+            "severity": VERDICTS[assessment.verdict],
             "headline": assessment.headline,
         }
         findings = [finding._asdict() for finding in assessment.findings]
@@ -76,15 +89,15 @@ class _Tally:
     """A reader of a record's entries that keeps the findings and the totals."""
 
     def __init__(self) -> None:
-        self._ledger = Ledger()
+        self._reader = LedgerReader()
         self._step: int | None = None
         self._wanted: dict[Layout, list[tuple[int, int, str]]] = {}  # the column, row and name of each total
         self._titles: dict[str, str] = {}
         self._courses: dict[str, dict[int, float]] = {}
 
     def add(self, entry: Entry) -> None:
-        self._ledger.add(entry)
-        if isinstance(entry, Values | Firing):
+        self._reader.add(entry)
+        if isinstance(entry, Values | EventLine):
             self._step = max(entry.step, self._step or 0)
         if isinstance(entry, Values):
             if entry.layout not in self._wanted:
@@ -94,22 +107,23 @@ class _Tally:
                     self._courses.setdefault(name, {})[entry.step] = value
 
     def _totals(self, layout: Layout) -> Iterator[tuple[int, int, str]]:
-        monitors, label = self._ledger.monitors, layout.monitor
+        monitors, label = self._reader.ledger.monitors, layout.monitor
         monitor, names = monitors.get(words.monitor_name(label, monitors), {}), key_numbers(monitors)
         for column, stat in enumerate(layout.stats if TOTAL in layout.groups else ()):
-            if is_shown(stat, monitor) and not words.split_history(stat)[1]:
+            if is_shown(stat, monitor) and not split_history(stat)[1]:
                 name = names.get((label, stat), f"{label}/{stat}")
                 self._titles[name] = words.name_of(stat, monitor).removeprefix("the ") if "/" not in name else name
                 yield column, layout.groups.index(TOTAL), name
 
-    def status(self, record: Path, verdicts: list[Line]) -> Status:
+    def status(self, chain: Chain, verdicts: list[Line]) -> Status:
         """The key numbers come first, and other totals take the room that is left."""
         numbers: list[Number] = []
         for name in dict.fromkeys([*KEY_NUMBERS.values(), *self._courses]):
             if name in self._courses and len(numbers) < _NUMBERS:
                 steps, values = zip(*sorted(self._courses[name].items()), strict=True)
                 numbers.append(Number(name, self._titles[name], steps[-1], values[-1], _trend(steps, values)))
-        return Status(record.parent, self._step, record.stat().st_mtime, self._ledger.assess(verdicts), numbers)
+        record = chain[-1][0]
+        return Status(record.parent, self._step, record.stat().st_mtime, self._reader.assess(chain, verdicts), numbers)
 
 
 def _trend(steps: Sequence[int], values: Sequence[float]) -> list[float]:
@@ -130,7 +144,7 @@ def read_status(dir: Path) -> Status:
     chain = lineage(record)
     for entry in entries(chain):
         tally.add(entry)
-    return tally.status(record, verdicts_along(chain))
+    return tally.status(chain, verdicts_along(chain))
 
 
 class _Tail:
@@ -157,7 +171,7 @@ class _Tail:
         """The status, if there is anything new."""
         before = self._offset
         for entry in parse(self._new_lines(), self._layouts):
-            is_resume = isinstance(entry, Remark) and entry.line.get("type") == "resume"
+            is_resume = isinstance(entry, OtherLine) and entry.line.get("type") == "resume"
             if is_resume and len(self._chain) == 1 and len(lineage(self.record)) > 1:
                 self._has_late_resume = True
                 return None
@@ -167,7 +181,7 @@ class _Tail:
             self._incidents, self._verdicts = incidents, verdicts_along(self._chain)
         elif self._offset == before:
             return None
-        return self._tally.status(self.record, self._verdicts)
+        return self._tally.status(self._chain, self._verdicts)
 
     def _new_lines(self) -> Iterator[Line]:
         with self.record.open("rb") as file:

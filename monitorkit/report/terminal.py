@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from monitorkit.report import words
+from monitorkit.findings import words
 from monitorkit.report.load import find_record
 from monitorkit.report.status import Number, Status, follow, read_status
 

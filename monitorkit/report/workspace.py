@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from monitorkit.report import words
-from monitorkit.report.load import Remark, Values, entries, find_record, lineage
-from monitorkit.report.overview import KEY_NUMBERS, MOST_BINS, SECTION, TOTAL, heading, is_shown, key_numbers
-from monitorkit.report.words import Fields
+from monitorkit.findings import words
+from monitorkit.findings.overview import KEY_NUMBERS, MOST_BINS, SECTION, TOTAL, heading, is_shown, key_numbers
+from monitorkit.findings.words import Fields
+from monitorkit.report.load import OtherLine, Values, entries, find_record, lineage
 
 try:
     import wandb_workspaces.reports.v2 as panels
@@ -81,9 +81,9 @@ def _read(dir: Path) -> tuple[dict[str, Fields], dict[str, _Logged], dict[str, s
     monitors: dict[str, Fields] = {}
     logged: dict[str, _Logged] = {}
     for entry in entries(lineage(find_record(dir.absolute()))):
-        if isinstance(entry, Remark) and isinstance(entry.line.get("monitors"), dict):
+        if isinstance(entry, OtherLine) and isinstance(entry.line.get("monitors"), dict):
             monitors |= entry.line["monitors"]
-        elif isinstance(entry, Remark) and entry.line.get("type") == "wandb":
+        elif isinstance(entry, OtherLine) and entry.line.get("type") == "wandb":
             keys |= entry.line
         elif isinstance(entry, Values):
             own = logged.setdefault(entry.layout.monitor, _Logged())

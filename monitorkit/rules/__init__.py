@@ -1,1 +1,1 @@
-"""Conditions, decided on the device, and the actions that follow from them."""
+"""Rules, which turn readings into events, and the guards that skip or clip a step on their verdicts."""

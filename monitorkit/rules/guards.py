@@ -33,7 +33,9 @@ class Guards:
         has_failed: A step that was to be skipped could not be.
     """
 
-    def __init__(self, plan: Plan, sources: Sources, announce: Callable[[Optimizer], None]) -> None:
+    def __init__(
+        self, plan: Plan, sources: Sources, backup: BufferBackup, announce: Callable[[Optimizer], None]
+    ) -> None:
         self._jobs = [job for job in plan.jobs if job.spec.changes_step]
         self._loop, self._optimizers, self._loss_scale = sources.loop, sources.optimizers, sources.loss_scale
         self._announce = announce
@@ -41,8 +43,10 @@ class Guards:
             Gate(opt, self._loop.wrappers_of(opt), partial(self._skip, i), partial(self._on_skip, i), bool(self._jobs))
             for i, opt in enumerate(self._optimizers)
         ]
-        self.backup = BufferBackup(plan.buffers)
-        self._probation = _Probation(self._jobs, list(self._loop.model.parameters())) if self._jobs else None
+        self._backup = backup
+        self._first_step_check = (
+            _FirstStepCheck(self._jobs, list(self._loop.model.parameters())) if self._jobs else None
+        )
         self.stepped: set[int] = set()
         self.has_failed = False
         self._announced: set[int] = set()
@@ -59,13 +63,13 @@ class Guards:
         index = self._optimizers.index(optimizer)
         self.stepped.add(index)
         self._announced.add(index)
-        if self._probation is not None and self._probation.is_passed():
-            self._probation = None
+        if self._first_step_check is not None and self._first_step_check.is_passed():
+            self._first_step_check = None
 
     def open_window(self) -> None:
         if not self._is_open:
             self._is_open = True
-            self.backup.save()
+            self._backup.save()
 
     def submit(self, job: Job, verdict: Verdict) -> None:
         earlier = [] if job in self._obeyed else self._verdicts.get(job, [])
@@ -105,12 +109,12 @@ class Guards:
         """Buffers are put back only now: under manual optimisation a later backward may still need them."""
         if self._loop.is_accumulating():
             return
-        if self._probation is not None:
-            self._probation.end_batch(bool(self.stepped))
+        if self._first_step_check is not None:
+            self._first_step_check.end_batch(bool(self.stepped))
         # A module that accumulates by hand leaves gradients for the step of a later batch.
         if self._loop.is_manual and not self.stepped and _has_gradients(self._loop.model.parameters()):
             return
-        self.backup.restore(_any(self._bad_batch))
+        self._backup.restore(_any(self._bad_batch))
         self._verdicts, self._bad_batch, self._is_open = {}, [], False
 
     def clip(self, optimizer: int) -> None:
@@ -132,12 +136,12 @@ class Guards:
     def close(self) -> None:
         for gate in self._gates:
             gate.remove()
-        self.backup.close()
-        if self._probation is not None:
-            self._probation.stop_watching()
+        self._backup.close()
+        if self._first_step_check is not None:
+            self._first_step_check.stop_watching()
 
 
-class _Probation:
+class _FirstStepCheck:
     """Until the guards have seen one step with its gradients, a check that training does not go on behind them.
 
     A batch without such a step may be sound: it accumulates, or its loss is a stand-in. So the next ones are watched

@@ -12,6 +12,9 @@ from torch import Tensor
 
 from monitorkit.config.rule import RuleSpec
 from monitorkit.devices import upload
+from monitorkit.events import CLEARED, COMPARISONS, OVERFLOW, Event, Place, kind_of, severity_of
+from monitorkit.rules.aftermath import Aftermath
+from monitorkit.rules.coverage import Tested
 from monitorkit.stats.history import Baseline, History, Peaks
 from monitorkit.stats.summary import Reading
 
@@ -43,44 +46,40 @@ class Verdict(NamedTuple):
     gain: Any
 
 
-class Outcome(NamedTuple):
-    """A firing.
-
-    Attributes:
-        group: The index of the group that crossed furthest, which `value` is of.
-        level_changed: The readings that fired have become the history.
-        exhausted: The run of skips has reached `max_consecutive`.
-    """
-
-    group: int
-    value: float
-    threshold: float | None
-    skipped: bool
-    level_changed: bool
-    exhausted: bool
-
-
 class Rule:
     """The `when` of one job.
 
     Args:
         history, kind: Those of the tested stat, if it has a history suffix.
         degree: The power with which the tested stat grows when the gradients are scaled.
+        name, label: Those of its monitor and its job.
     """
 
     def __init__(
-        self, spec: RuleSpec, groups: tuple[str, ...], history: History | None, kind: str | None, degree: int
+        self,
+        spec: RuleSpec,
+        groups: tuple[str, ...],
+        history: History | None,
+        kind: str | None,
+        degree: int,
+        name: str = "",
+        label: str = "",
     ) -> None:
         self.spec = spec
         self.firings = 0
+        self._name, self._label, self._groups = name, label, groups
         self._history = history
         self._kind = kind or ""
         self._degree = degree
         self._watched = np.array(spec.tested(groups))
         self._streak = np.zeros(len(groups), dtype=np.int64)
+        self._since = np.zeros(len(groups), dtype=np.int64)  # the step at which each streak began
         self._skips_in_a_row = 0
+        self.tested = Tested(label, groups)
+        spike_limit = spec.above if kind in COMPARISONS else None
+        self._aftermath = Aftermath(spec.clears_after, spike_limit) if spec.clears_after else None
         # The rule decides what enters a history that it compares with.
-        self.own_history = history if kind in ("ratio", "zscore") else None
+        self.own_history = history if kind in COMPARISONS else None
         # The finite readings that have fired in a row, which may turn out to be the new level.
         self._held = History(len(groups), self.own_history.window) if self.own_history else None
         self._peaks = None if spec.above_peak is None else Peaks(len(groups), _ACCEPTED)
@@ -101,7 +100,7 @@ class Rule:
             tested = baseline.apply(plain)
         tested = tested or plain
         is_armed = self._watched & (step >= spec.after)
-        watched, ripe = _beside(plain, np.stack([is_armed, self._streak + 1 >= spec.patience]))
+        watched, is_out_of_patience = _beside(plain, np.stack([is_armed, self._streak + 1 >= spec.patience]))
 
         broken = plain.known & ~(abs(plain.value) < np.inf)
         if self._history is not None:
@@ -118,7 +117,7 @@ class Rule:
             offends = offends | (tested.known & (tested.value < below))
         offends = offends & watched
         crosses = offends if overflowed is None else offends & ~overflowed
-        fires = crosses & ripe if spec.patience > 1 else crosses
+        fires = crosses & is_out_of_patience if spec.patience > 1 else crosses
 
         skips, gain = False, 1.0
         if "skip_step" in spec.then:
@@ -141,28 +140,59 @@ class Rule:
         gains = (limit / plain.value) ** (1 / self._degree)
         return (torch if isinstance(gains, Tensor) else np).where(clipped, gains, 1.0).min()
 
-    def update(self, plain: Reading, tested: Reading, verdict: Verdict, step: int) -> Outcome | None:
-        """Moves the state on by a reading on the host, unless a GradScaler has overflowed."""
+    def overflow(self, step: int) -> Event:
+        """In place of `update`, for a step that a GradScaler skips."""
+        return Event(step, self._label, OVERFLOW, step, self.spec.then, skipped=True)
+
+    def update(self, plain: Reading, tested: Reading, verdict: Verdict, step: int) -> Event | None:
+        """Moves the state on by a reading on the host."""
+        is_armed, is_tested = step >= self.spec.after, plain.known & self._watched
+        if is_armed and is_tested.any():
+            self.tested.add(step, plain.known)
+        if crosses := verdict.crosses.any():
+            self._since[(self._streak == 0) | (self._since < 0)] = step
         self._streak = (self._streak + 1) * verdict.crosses
         if self.spec.drift is not None:
             self._first = np.where(np.isnan(self._first) & tested.known & ~verdict.broken, tested.value, self._first)
-        level_changed = self._remember(plain, verdict, is_armed=step >= self.spec.after)
+        level_changed = self._remember(plain, verdict, is_armed)
         self._skips_in_a_row = self._skips_in_a_row + 1 if verdict.skips and not level_changed else 0
-        if not verdict.fires.any():
-            return None
+        if crosses and verdict.fires.any():
+            return self._firing(plain, tested, verdict, step, level_changed)
+        if self._aftermath and crosses:
+            self._aftermath.note_crossing()
+        elif self._aftermath and (is_calm := is_tested & ~verdict.broken).any():
+            size = float(abs(plain.value[is_calm]).max())
+            since = self._aftermath.note_calm(size, float(np.where(tested.known, tested.value, 0)[is_calm].max()))
+            return None if since is None else Event(step, self._label, CLEARED, since)
+        return None
+
+    def _firing(self, plain: Reading, tested: Reading, verdict: Verdict, step: int, level_changed: bool) -> Event:
         self.firings += 1
-        group, threshold = self._furthest(tested, verdict)
-        value = tested.value[group] if np.isfinite(plain.value[group]) else plain.value[group]
+        spec, (group, crossed) = self.spec, self._furthest(tested, verdict)
+        value = float(tested.value[group] if np.isfinite(plain.value[group]) else plain.value[group])
+        limit = crossed if np.isfinite(value) else None
         # A run of skips that is mostly finite may yet turn out to be a new level.
         may_be_level = self._held is not None and 2 * self._held.pushed.max() > self._skips_in_a_row
-        exhausted = self._skips_in_a_row >= self.spec.max_consecutive and not may_be_level
-        return Outcome(
-            group,
-            float(value),
-            threshold if np.isfinite(value) else None,
-            bool(verdict.skips),
-            level_changed,
-            exhausted,
+        exhausted = bool(self._skips_in_a_row >= spec.max_consecutive and not may_be_level)
+        places = [Place(self._groups[i], int(self._since[i])) for i in verdict.fires.nonzero()[0]]
+        is_final = limit is None or spec.is_guard
+        return Event(
+            step=step,
+            monitor=self._label,
+            kind=kind_of(self._name, spec.stat, spec.kind, value, limit),
+            since=min(place.since for place in places),
+            actions=spec.then,
+            severity=severity_of(spec.then, spec.severity, limit, exhausted),
+            stat=spec.stat,
+            group=self._groups[group],
+            value=value,
+            limit=limit,
+            places=tuple(place for place in places if place.layer != "total"),
+            firings=self.firings,
+            skipped=bool(verdict.skips),
+            level_changed=level_changed,
+            exhausted=exhausted,
+            may_pass=bool(self._aftermath and self._aftermath.note_firing(step, abs(plain.value[group]), is_final)),
         )
 
     def _furthest(self, tested: Reading, verdict: Verdict) -> tuple[int, float]:
@@ -214,11 +244,16 @@ class Rule:
         arrays |= {"peaks": self._peaks.largest, "recurring": self._recurring.largest} if self._peaks else {}
         held = self._held.state_dict() if self._held else None
         arrays |= {} if self.spec.drift is None else {"first": self._first}
-        return {**{name: torch.tensor(array, device="cpu") for name, array in arrays.items()}, "held": held}
+        arrays |= {"since": self._since}
+        state = {name: torch.tensor(array, device="cpu") for name, array in arrays.items()}
+        return {**state, "held": held, "aftermath": self._aftermath and self._aftermath.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.firings, self._skips_in_a_row = int(state["count"]), int(state["skips_in_a_row"])
         self._streak = np.array(state["streak"].tolist())
+        self._since = np.array(state["since"].tolist()) if "since" in state else np.full_like(self._streak, -1)
+        if self._aftermath and state.get("aftermath"):
+            self._aftermath.load_state_dict(state["aftermath"])
         self._first = np.array(state["first"].tolist()) if "first" in state else self._first
         if self._held and state["held"]:
             self._held.load_state_dict(state["held"])

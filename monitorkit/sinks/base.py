@@ -9,8 +9,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from monitorkit.config.spec import MonitorSpec
+from monitorkit.events import Coverage, Event
+from monitorkit.findings.assessment import Assessment
 from monitorkit.plan.job import Job
-from monitorkit.report.assessment import Assessment
 
 
 class Histogram(NamedTuple):
@@ -34,37 +35,13 @@ Cell = float | str | Histogram | None
 
 
 @dataclass(frozen=True)
-class Firing:
-    """One time that a rule fired.
-
-    Attributes:
-        layer: For the group `total`, the layer that adds most to it.
-        rank: The one whose own data was worst, where that can be known.
-        threshold: The one that was crossed, or `None` for a non-finite value.
-        firings: How many there have been, this one included.
-        kind, severity, text: Those of its finding.
-    """
-
-    group: str
-    layer: str | None
-    rank: int | None
-    value: float
-    threshold: float | None
-    firings: int
-    skipped: bool
-    level_changed: bool
-    exhausted: bool
-    kind: str
-    severity: str
-    text: str
-
-
-@dataclass(frozen=True)
 class Report:
     """One job's results for one step, on the host: a column per stat, with `None` where a group has no value.
 
     Attributes:
+        event, coverage: What its rule made of the reading, and now and then what it has tested so far.
         is_empty: It holds no value at all.
+        is_finite: None of its values is a NaN or an infinity.
         unlogged: Between logged steps there are no columns. This gives them, for a step at which a rule fires.
     """
 
@@ -73,19 +50,16 @@ class Report:
     groups: tuple[str, ...]
     columns: dict[str, list[Cell]]
     tensors: dict[str, dict[str, Tensor]] = field(default_factory=dict)
-    firing: Firing | None = None
+    event: Event | None = None
+    coverage: Coverage | None = None
     is_count: bool = False  # of a rule's firings
     is_empty: bool = False
+    is_finite: bool = True
     unlogged: Callable[[], "Report"] | None = None
 
     @property
     def is_table(self) -> bool:
         return "table" in self.job.spec.to and bool(self.columns) and not self.is_count
-
-    @property
-    def message(self) -> str:
-        assert self.firing is not None
-        return f"{self.job.label}: {self.firing.text}"
 
 
 class Sink:
@@ -105,22 +79,19 @@ class Sink:
         """Takes one step's values of the monitors that go `to: charts`, by key."""
 
     def write(self, reports: Sequence[Report]) -> None:
-        """Takes the reports of all monitors, with their tables, tensors and firings."""
+        """Takes the reports of all monitors, with their tables and tensors."""
 
     def link_incident(self, folder: Path, text: str) -> None:
         """Is told of an incident that has been written."""
 
-    def note_unchecked(self, monitor: str, reason: str) -> None:
-        """Is told why a rule cannot be tested in this run."""
+    def note_event(self, event: Event, text: str) -> None:
+        """Is told of a rule's event, and of a firing's words."""
 
-    def note_end(self, state: str) -> None:
-        """Is told that training has `finished`, or been `interrupted`."""
+    def alert(self, monitor: str, text: str) -> None:
+        """Is told to notify the user."""
 
     def conclude(self, assessment: Assessment) -> None:
-        """Then takes its findings."""
-
-    def note_interruption(self) -> None:
-        """Is told that the reports which follow are of periods that an exception has cut short."""
+        """Takes the findings and the verdict when training ends."""
 
     def close(self) -> None:
         """Called when that `fit`, `validate`, `test` or `predict` ends."""

@@ -1,11 +1,8 @@
-"""The console: the `monitorkit` logger's messages, which also go to a file per rank, and tables."""
+"""Printing on the console, above any progress bar, and the sink for tables."""
 
-import logging
-import sys
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from rich import get_console
 from rich.console import RenderableType
@@ -14,8 +11,9 @@ from rich.text import Text
 from tqdm import tqdm
 
 from monitorkit.errors import plural
-from monitorkit.messages import abandon, log
+from monitorkit.messages import NOT_SHOWN, SHOWN, abandon, log
 from monitorkit.sinks.base import Cell, Histogram, Report, Sink
+from monitorkit.stats import audit
 
 MOST_ROWS = 60
 
@@ -38,44 +36,6 @@ def show(renderable: RenderableType) -> None:
             console.file.flush()
         except BrokenPipeError:
             abandon(console.file)
-
-
-class ConsoleLog(logging.Handler):
-    """A handler that takes over the console from the root logger's, and passes records on to its other ones."""
-
-    def __init__(self, rank: int, folder: Path) -> None:
-        super().__init__()
-        self._shows = rank == 0
-        self._file = folder / f"rank{rank}.log"
-        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-
-    def install(self) -> None:
-        self._before = log.level, log.propagate
-        log.setLevel(log.level or logging.INFO)
-        log.propagate = False
-        log.addHandler(self)
-
-    def remove(self) -> None:
-        log.removeHandler(self)
-        log.setLevel(self._before[0])
-        log.propagate = self._before[1]
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if self._shows:
-            style = "yellow" if record.levelno >= logging.WARNING else "cyan"
-            show(Text.assemble(("monitorkit: ", f"bold {style}"), record.getMessage()))
-        with suppress(OSError):  # a full disk may be the very thing that is being reported
-            self._file.parent.mkdir(parents=True, exist_ok=True)
-            with self._file.open("a", encoding="utf-8", errors="backslashreplace") as file:
-                file.write(self.format(record) + "\n")
-        for handler in logging.getLogger().handlers if self._before[1] else ():
-            if record.levelno >= handler.level and not _prints(handler):
-                handler.handle(record)
-
-
-def _prints(handler: logging.Handler) -> bool:
-    consoles = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
-    return hasattr(handler, "console") or any(getattr(handler, "stream", handler) is stream for stream in consoles)
 
 
 def table_of(report: Report) -> tuple[list[str], list[Row]]:
@@ -108,16 +68,26 @@ class ConsoleTables(Sink):
     def write(self, reports: Sequence[Report]) -> None:
         for report in reports:
             if report.is_table:
-                header, rows = table_of(report)
-                title = f"{report.job.label} at step {report.step} ({report.job.hook.name})"
-                show(Text(title if rows else f"{title}: nothing to list", "bold"))
-                if rows:
-                    table = Table(*(Column(Text(name), overflow="fold") for name in header), box=None, pad_edge=False)
-                    for row in _cut(rows):
-                        table.add_row(*(Text(text_of(cell)) for cell in row))
-                    show(table)
-                if len(rows) > MOST_ROWS:
-                    show(Text(f"and {plural(len(rows) - MOST_ROWS, 'more row')}; the local record has them all", "dim"))
+                self._print(report)
+
+    def _print(self, report: Report) -> None:
+        header, rows = table_of(report)
+        title = f"{report.job.label} at step {report.step} ({report.job.hook.name})"
+        if header[-1] == "finding" and rows:  # an audit, in which most rows say that all is well
+            frozen = sum(row[-1] in audit.FROZEN for row in rows)
+            title += f": {frozen:,} of {plural(len(rows), 'tensor')} frozen"
+            rows = [row for row in rows if row[-1] not in (*audit.FROZEN, *audit.SOUND)]
+            if not rows:
+                log.info("%s, and the others train.", title, extra=SHOWN if frozen else NOT_SHOWN)
+                return
+        show(Text(title if rows else f"{title}: nothing to list", "bold"))
+        if rows:
+            table = Table(*(Column(Text(name), overflow="fold") for name in header), box=None, pad_edge=False)
+            for row in _cut(rows):
+                table.add_row(*(Text(text_of(cell)) for cell in row))
+            show(table)
+        if len(rows) > MOST_ROWS:
+            show(Text(f"and {plural(len(rows) - MOST_ROWS, 'more row')}; the local record has them all", "dim"))
 
 
 def _cut(rows: list[Row]) -> list[Row]:

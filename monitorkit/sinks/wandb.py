@@ -12,14 +12,15 @@ import numpy as np
 
 from monitorkit.config.spec import MonitorSpec
 from monitorkit.errors import plural
-from monitorkit.messages import RateLimit, log
+from monitorkit.events import Event
+from monitorkit.findings.assessment import VERDICTS, Assessment
+from monitorkit.findings.overview import MOST_BINS, SECTION, key_numbers
+from monitorkit.messages import log
 from monitorkit.plan.layers import TOTAL
-from monitorkit.report.assessment import Assessment
-from monitorkit.report.overview import MOST_BINS, SECTION, SEVERITY, key_numbers
-from monitorkit.sinks.base import Firing, Histogram, Report, Sink
+from monitorkit.sinks.base import Histogram, Report, Sink
 from monitorkit.sinks.console import table_of, text_of
+from monitorkit.sinks.user_rows import keep_users_rows
 
-_ALERT_GAP_SECS = 600
 _FIRST_TABLES = 16
 _FINDING_COLUMNS = ("severity", "kind", "step", "layer", "count", "text")
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")  # a whole part of a dotted name
@@ -56,12 +57,12 @@ class WandbSink(Sink):
         self._last_step = 0
         self._tables: Counter[str] = Counter()
         self._held_tables: dict[str, Report] = {}
-        self._alerts = RateLimit(_ALERT_GAP_SECS)
         self._overview: dict[str, str] = {}  # the key in that section, by a monitor's own
         self._severity: int | None = None  # of the verdict in the summary, once that has been looked up
 
     def open(self, monitors: Sequence[MonitorSpec]) -> None:
         resolved = {spec.name: spec.resolved() for spec in monitors}
+        keep_users_rows(self._run())
         self._run().config.update({"monitors": resolved}, allow_val_change=True)
         for (label, stat), name in key_numbers(resolved).items():
             self._overview[f"{label}/{stat}/{TOTAL}"] = f"{SECTION}/{name}"
@@ -103,8 +104,6 @@ class WandbSink(Sink):
                 and not report.job.spec.source_info.is_check
             ):
                 self._latest[report.job.label] = report
-            if report.firing is not None:
-                self._on_firing(report, report.firing)
 
     def _offer_table(self, report: Report) -> None:
         """Each table is a file, so after a monitor's first ones they go out at doubling intervals, and at the end."""
@@ -165,24 +164,22 @@ class WandbSink(Sink):
     def link_incident(self, folder: Path, text: str) -> None:
         self._run().summary[f"incidents/{folder.name}"] = f"{text} {folder}"
 
-    def _on_firing(self, report: Report, firing: Firing) -> None:
-        run, label = self._run(), report.job.label
-        # The charted count only moves on logged steps.
-        run.summary[f"{self.prefix}{label}/fired/total"] = firing.firings
-        if firing.severity in SEVERITY:
-            self._raise_verdict(firing)
-        if "alert" in report.job.spec.actions and (text := self._alerts.admit(label, report.message)):
-            run.alert(title=_cut(f"monitorkit: {label}", 63), text=_cut(text, 4095), level="WARN")
-
-    def _raise_verdict(self, firing: Firing) -> None:
-        """A run that is killed never concludes. A resumed one starts from the verdict that it had."""
+    def note_event(self, event: Event, text: str) -> None:
+        """A run that is killed never concludes, so its verdict follows its firings. A resumed one keeps what it had."""
+        if not event.is_firing:
+            return
+        summary = self._run().summary
+        summary[f"{self.prefix}{event.monitor}/fired/total"] = event.firings  # the chart only moves on logged steps
         if self._severity is None:
-            self._severity = self._run().summary.get(f"{self.prefix}{SECTION}/severity") or 0
-        if SEVERITY[firing.severity] > self._severity:
-            self._set_verdict(firing.severity, firing.text)
+            self._severity = summary.get(f"{self.prefix}{SECTION}/severity") or 0
+        if VERDICTS.get(event.severity, 0) > self._severity and not event.may_pass:
+            self._set_verdict(event.severity, text)
+
+    def alert(self, monitor: str, text: str) -> None:
+        self._run().alert(title=_cut(f"monitorkit: {monitor}", 63), text=_cut(text, 4095), level="WARN")
 
     def _set_verdict(self, verdict: str, headline: str) -> None:
-        self._severity = SEVERITY[verdict]
+        self._severity = VERDICTS[verdict]
         fields = {"verdict": verdict, "severity": self._severity, "headline": headline}
         self._run().summary.update({f"{self.prefix}{SECTION}/{name}": value for name, value in fields.items()})
 

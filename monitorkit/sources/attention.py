@@ -61,13 +61,19 @@ class AttentionScores(TappedSource):
     def why_empty(self, hook: str) -> None:
         return None
 
-    def why_silent(self, job: Job) -> str | None:
+    def _attention_layers(self, job: Job) -> Sequence[Layer]:
         """Where `@attention` has fallen back on blocks, most have none by design."""
-        layers = job.own_read.layers
         if [pattern.pattern for pattern in job.spec.layers] == ["@attention"]:
-            layers = [layer for layer in layers if is_attention(layer.owner)]
-            if not layers and not self._heard.get(_HEARD):
-                log.info("Monitor %s found no attention in this model.", job.spec.name)
+            return [layer for layer in job.own_read.layers if is_attention(layer.owner)]
+        return job.own_read.layers
+
+    def applies(self, job: Job) -> bool:
+        return bool(self._attention_layers(job) or self._heard.get(_HEARD))
+
+    def why_silent(self, job: Job) -> str | None:
+        layers = self._attention_layers(job)
+        if not self.applies(job):
+            log.info("Monitor %s found no attention in this model.", job.spec.name)
         if silent := self._silent_layers(layers, [_HEARD]):
             return (
                 f"Monitor {job.spec.name} saw no attention in {silent}. It sees nn.MultiheadAttention and "

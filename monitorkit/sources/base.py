@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from monitorkit.catalog import find_source
 from monitorkit.distributed.topology import Topology
+from monitorkit.events import Evidence
 from monitorkit.loop import Loop
 from monitorkit.paths import import_object
 from monitorkit.plan.job import Job, Probe
@@ -34,21 +35,6 @@ class Average(NamedTuple):
 
 
 Number = Tensor | Average | float | Callable[[], float]  # a function, for a number that would have to be waited for
-
-
-class Evidence(NamedTuple):
-    """What a check has measured, and what a finding says of it.
-
-    Attributes:
-        fix: What to do, where that is not the rule's hint.
-        is_certain: False where it may be meant so, which makes the finding a note.
-    """
-
-    value: float
-    text: str = ""
-    layer: str | None = None
-    fix: str | None = None
-    is_certain: bool = True
 
 
 class Listener(Protocol):
@@ -108,6 +94,10 @@ class Source:
     def listen(self, listener: Listener, stage: str | None, n: int) -> None:
         """Called as a batch starts, for each reducer that is due within it."""
 
+    @property
+    def listens(self) -> bool:
+        return type(self).listen is not Source.listen
+
     def see_batch(self, batch: Any) -> None:
         """Called with that batch, after `listen`. A step that fetches its own may have several."""
 
@@ -142,8 +132,12 @@ class Source:
         """Lets go of what it has held for a batch."""
 
     def evidence(self, stat: str) -> Evidence | None:
-        """The words for a fact's latest value, in place of those that a rule would find for it."""
+        """What it has to say about the value of a fact that has just been read."""
         return None
+
+    def applies(self, job: Job) -> bool:
+        """After a reading that gave nothing, whether the run has the thing at all, such as attention or replicas."""
+        return True
 
     def why_empty(self, hook: str) -> str | None:
         """The likely reason that a reading found nothing, unless that has been said."""
@@ -162,11 +156,13 @@ class Sources:
     """The sources of one plan, each made when it is first asked for, and what they all may need.
 
     Attributes:
+        first_step: Gives the step that this launch began with.
         cleanup: Undoes whatever they have attached to the model and the loop.
     """
 
-    def __init__(self, loop: Loop, optimizers: Sequence[Optimizer] = ()) -> None:
+    def __init__(self, loop: Loop, optimizers: Sequence[Optimizer] = (), first_step: Callable[[], int] = int) -> None:
         self.loop = loop
+        self.first_step = first_step
         self.optimizers = list(optimizers)
         self.topology = Topology(loop)
         self.loss_scale = LossScale(loop.scaler, self.optimizers, loop.device)

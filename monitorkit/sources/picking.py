@@ -33,11 +33,9 @@ def _entries(value: Any) -> list[Any]:
 def pick(value: Any, path: Path | None) -> Tensor | None:
     """The tensor at `path` or, without one, the first floating tensor. `None` if there is no such thing."""
     if path is None:
-        if isinstance(value, Tensor):
-            return value if value.is_floating_point() else None
-        for entry in _entries(value):
-            if (found := pick(entry, None)) is not None:
-                return found
+        for tensor in pick_every(value):
+            if tensor.is_floating_point():
+                return tensor
         return None
     for step in path:
         if isinstance(value, Mapping) and step in value:

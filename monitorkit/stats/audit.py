@@ -5,6 +5,8 @@ from typing import Any
 
 UNUSED_INPUTS = ("param.count", "param.trainable", "param.in_optimizer", "grad.count")
 AUDIT_INPUTS = (*UNUSED_INPUTS, "param.tied", "param.moved", "grad.absmax")
+# The results of `audit` that are no cause for concern.
+FROZEN, SOUND = ("frozen", "tied, frozen"), (None, "tied")
 
 
 def unused(row: Mapping[str, Any]) -> str | None:

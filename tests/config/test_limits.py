@@ -6,7 +6,7 @@ import pytest
 from torch import nn
 
 from monitorkit import ConfigError, MonitorOrchestrator
-from monitorkit.engine import incidents
+from monitorkit.incidents import recorder
 from tests.support.training import Task, batches, fit, warnings_in
 
 
@@ -39,7 +39,7 @@ def test_a_regex_that_backtracks_without_end(field):
 
 
 def test_an_incident_keeps_the_newest_steps_that_fit(monkeypatch, caplog):
-    monkeypatch.setattr(incidents, "MOST_ROWS", 200)
+    monkeypatch.setattr(recorder, "MOST_ROWS", 200)
     orchestrator = MonitorOrchestrator.from_preset("flight_recorder")
     fit(orchestrator, Task(), [*batches(8), batches(1)[0] * math.nan])
     assert "so it gets the last 3 steps and not 50" in warnings_in(caplog)[0]

@@ -67,7 +67,7 @@ def test_the_console_explain_the_findings_and_wandb_say_the_same(tmp_path, caplo
     story = (
         "Step 2 (epoch 0, batch 2) was skipped. The gradient became inf in the backward of sqrt, at\n"
         f"  planted.py:{faulty_line(root_of_zero)}    d = d.sqrt()  # fault\n"
-        '  Its input was 0 for 1 of 8 samples: row 5 (id "clip-2-5"). Add a small epsilon under the root.'
+        '  Its input was 0, for 1 of 8 samples: row 5 (id "clip-2-5"). Add a small epsilon under the root.'
     )
     assert any(story in text for text in warnings_in(caplog))
     assert verdict["text"].startswith(story)

@@ -74,10 +74,10 @@ def test_a_finding_names_the_place_and_the_fix_and_is_printed_once(name, layer, 
 def test_the_summary_says_what_was_checked_and_what_could_not_be(caplog):
     caplog.set_level("INFO", "monitorkit")
     assessment = train("a GAN", doctor(), steps=31)
-    assert assessment.verdict == "ok"
+    assert (assessment.verdict, assessment.findings) == ("unchecked", [])
     assert {"softmax_twice", "stale_gradients", "repeated_batches"} <= set(assessment.checked)
     assert "manual optimisation" in assessment.unchecked["sample_mixing"]
-    assert "Not checked: updates_lost, since no trainable weight is in half precision." in caplog.text
+    assert "Not checked: random_eval, sample_mixing, since under manual optimisation" in caplog.text
 
 
 def test_a_check_can_be_tuned_or_dropped():
@@ -96,7 +96,7 @@ def test_a_probe_that_cannot_run_says_so_once(caplog):
 
     caplog.set_level("INFO", "monitorkit")
     fit(orchestrator := doctor(), NeedsTraining(), batches(55))
-    assert caplog.text.count("is left out, since it could not be run on this model (AssertionError") == 1
+    assert caplog.text.count("since it could not be run on this model (AssertionError") == 1
     assert "only in training" in assess(orchestrator.run_dir).unchecked["sample_mixing"]
 
 

@@ -14,11 +14,11 @@ from monitorkit.distributed.exchange import Exchange, bytes_exchanged
 from monitorkit.distributed.planning import distribute
 from monitorkit.distributed.topology import Topology
 from monitorkit.engine.program import Programs
-from monitorkit.kernels.backend import Backend
 from monitorkit.loop import Loop
+from monitorkit.messages import Messages
 from monitorkit.plan.compile import compile_plan
+from monitorkit.plan.job import Plan
 from monitorkit.plan.layers import Inventory
-from monitorkit.reducers.base import Workspace
 from monitorkit.sources.base import Sources
 from tests.support.processes import REPO
 
@@ -68,7 +68,7 @@ def test_documented_planned_and_sent_bytes_agree(monkeypatch, monitor, on_8, on_
         job, sent = sharded_job(monitor, ranks), []
         monkeypatch.setattr(dist, "all_reduce", lambda tensor, *op, sent=sent: sent.append(tensor.nbytes))
         sources = Sources(Loop(nn.Module()))
-        programs = Programs(sources, Workspace(CPU, Backend(), sources.topology, pytest.fail))
+        programs = Programs(Plan([job]), sources, Messages("raise"))
         nothing = {key: pending.finish(CPU) for key, pending in programs.nothing(job).items()}
         Exchange(0, CPU).pool([(job, nothing)])
         assert (f"{bytes_exchanged(job):,}", f"{sum(sent):,}") == (documented, documented)

@@ -109,7 +109,7 @@ def main(cfg):
 main()
 """
 GUARDS = {"skip_nonfinite", "skip_spikes", "loss_spikes"}
-HEALTH = {"loss", "grad_norm", "param_norm", "step_time", "epoch_time"}
+HEALTH = {"loss", "grad_norm", "param_norm", "step_time", "epoch_time", "diverged_loss", "diverged_gradients"}
 
 
 def launch_own(style, *overrides):

@@ -98,7 +98,7 @@ def failing_at(hook, fail=lambda: 1 / 0):
         (SAMPLES, failing_at("on_step_end"), ZeroDivisionError),
         (SAMPLES, failing_at("on_save"), ZeroDivisionError),
         (SAMPLES, failing_at("on_epoch_begin"), ZeroDivisionError),
-        (SAMPLES, failing_at("on_log", lambda: signal.raise_signal(signal.SIGINT)), KeyboardInterrupt),
+        (SAMPLES, failing_at("on_log", lambda: signal.default_int_handler(signal.SIGINT, None)), KeyboardInterrupt),
     ],
 )
 def test_an_exception_anywhere_in_train_ends_the_record_and_leaves_nothing_behind(capsys, samples, other, error):

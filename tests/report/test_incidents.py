@@ -11,9 +11,9 @@ from torch import nn
 
 from monitorkit import MonitorError, MonitorOrchestrator
 from monitorkit.cli import main
-from monitorkit.engine.tensor_monitors import RingMonitor
+from monitorkit.findings.origin import find_origin
+from monitorkit.incidents.ring import Ring
 from monitorkit.report.explain import explain, verdicts
-from monitorkit.report.origin import find_origin
 from tests.support.faults import Scripted, assert_identical, script
 from tests.support.simulated import on_device
 from tests.support.training import ListLogger, Spy, Task, TwoOptimizers, batches, fit, with_scaler
@@ -106,7 +106,7 @@ def test_an_early_rise_takes_the_blame_only_if_it_stands_out_from_the_layers_noi
     sizes = {"a": [1] * 10 + [100], "b": [1, 2, 1, 1, 1, 1, 1, 1, 1, before, 100]}
     frame = {"source": "output", "layer": [*sizes], "order": [0, 1], "micro_batch": [0, 0]}
     ring = [frame | {"step": step, "stats": {"max": [x[step] for x in sizes.values()]}} for step in range(11)]
-    origin = find_origin(ring, 10, is_spike=True)
+    origin = find_origin(ring, 10, is_finite=True)
     assert (origin.step, origin.layer) == blame
 
 
@@ -235,7 +235,7 @@ def test_a_device_that_has_died_still_leaves_the_cause(monkeypatch):
     def dead(*args, **kwargs):
         raise RuntimeError("device-side assert triggered")
 
-    monkeypatch.setattr(RingMonitor, "dump", dead)
+    monkeypatch.setattr(Ring, "frames", dead)
     orchestrator = recorder(save_batch=True)
     with pytest.raises(RuntimeError, match="device-side"):
         fit(orchestrator, with_act(dead), batches(16))
@@ -273,7 +273,7 @@ def test_the_ring_is_bounded_and_silent_and_incidents_are_limited():
 
 def test_recording_leaves_the_ring_unread(monkeypatch):
     dumps = []
-    monkeypatch.setattr(RingMonitor, "dump", lambda *_: dumps.append(1) or [])
+    monkeypatch.setattr(Ring, "frames", lambda *_: dumps.append(1) or [])
     assert fit(recorder(), data=batches(3))
     assert not dumps
 

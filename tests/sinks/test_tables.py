@@ -74,7 +74,7 @@ def test_names_and_user_text_are_never_markup(capsys):
     fit({"m": {"source": "param", "stats": "count", "layers": "bold.*bias", "to": "table", **rule}}, task, batches(1))
     lines = lines_of(capsys)
     assert "[/bold]:smile:.bias 1" in lines
-    assert "of [/bold]:smile:.bias was 1, above the limit of 0. [/red]" in lines[-2]
+    assert any(line.endswith("in [/bold]:smile:.bias was 1, above the limit of 0. [/red]") for line in lines)
 
 
 def test_text_needs_a_table():

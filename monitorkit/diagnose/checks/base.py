@@ -12,14 +12,19 @@ from monitorkit.diagnose.calls import Calls, FunctionCall, Output, recording
 from monitorkit.diagnose.replay import Replay, loss_in
 from monitorkit.diagnose.sandbox import WriteGuard
 from monitorkit.errors import abridge
+from monitorkit.events import Evidence
 from monitorkit.plan.layers import Layer
-from monitorkit.sources.base import Evidence, Sources
+from monitorkit.sources.base import Sources
 
 SOUND = Evidence(0)
 
 
 class CannotCheck(Exception):
-    """The check does not apply to this run. The message goes on from "since"."""
+    """The check is blind in this run. The message goes on from "since"."""
+
+
+class DoesNotApply(CannotCheck):
+    """The run does not have what the check is about, such as replicas."""
 
 
 class Pass(NamedTuple):
@@ -53,6 +58,10 @@ class Check:
 
     def see_call(self, call: FunctionCall) -> None:
         """With each torch function of its forward pass."""
+
+    @property
+    def listens(self) -> bool:
+        return type(self).see_call is not Check.see_call
 
     def before_step(self, optimizer: Optimizer) -> None:
         """Its gradients are complete."""

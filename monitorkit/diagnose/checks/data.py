@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from monitorkit.devices import upload
-from monitorkit.diagnose.checks.base import SOUND, CannotCheck, Check, named
+from monitorkit.diagnose.checks.base import SOUND, Check, DoesNotApply, named
 from monitorkit.distributed.exchange import all_max
+from monitorkit.events import Evidence
 from monitorkit.plan.layers import Inventory, current
-from monitorkit.sources.base import Evidence, Sources
+from monitorkit.sources.base import Sources
 from monitorkit.sources.picking import entries_in
 
 _HASHED = 1 << 16  # elements of each tensor
@@ -44,7 +45,7 @@ class RepeatedBatches(Check):
                 fix = "Give the loader a DistributedSampler, or split an iterable dataset by rank."
                 return Evidence(1, "Every rank trains on the same batches.", fix=fix)
         if len(digests) < 4:
-            raise CannotCheck("the batches hold no data to compare")
+            raise DoesNotApply("the batches hold no data to compare")
         if not (repeats := len(self._seen) - len(set(self._seen))):
             return SOUND
         # Where the end of an epoch cannot be seen, a small set that comes round again looks the same.
@@ -74,7 +75,7 @@ class ReplicaDrift(Check):
     def answer(self) -> Evidence:
         topology = self.sources.topology
         if topology.world == 1 or topology.has_shards or self.sources.loop.owns_gradients:
-            raise CannotCheck("the run has no replicas of the whole model")
+            raise DoesNotApply("the run has no replicas of the whole model")
         layers = Inventory(self.model).parameter
         weights = [torch.zeros(()) if x is None else x.detach() for x in current(layers)]
         sums = torch.stack([torch.real(x).sum(dtype=torch.float64).to(self.sources.loop.device) for x in weights])

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from monitorkit.diagnose.calls import FunctionCall
-from monitorkit.diagnose.checks.base import SOUND, CannotCheck, Check
+from monitorkit.diagnose.checks.base import SOUND, CannotCheck, Check, DoesNotApply
 from monitorkit.diagnose.sites import Site
 from monitorkit.distributed.topology import is_dtensor
-from monitorkit.sources.base import Evidence
+from monitorkit.events import Evidence
 
 # Autograd's nodes for ops that move values about and change none.
 _PASSES_ON = re.compile(
@@ -132,7 +132,7 @@ class InputRange(Check):
 
     def answer(self) -> Evidence:
         if self._evidence is None:
-            raise CannotCheck("the first layer does not take raw floating-point input")
+            raise DoesNotApply("the first layer does not take raw floating-point input")
         return self._evidence
 
 
@@ -161,7 +161,7 @@ class DeadShare(Check):
 
     def answer(self) -> Evidence:
         if not self._hidden:
-            raise CannotCheck("no nonlinearity with enough units and samples was seen")
+            raise DoesNotApply("no nonlinearity with enough units and samples was seen")
         worst = max(evidence.value for evidence in self._hidden)
         return next(evidence for evidence in self._hidden if evidence.value >= 0.99 * worst)  # later ones follow it
 

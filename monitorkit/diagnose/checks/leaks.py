@@ -9,10 +9,10 @@ from torch import Tensor
 
 from monitorkit.diagnose import batches
 from monitorkit.diagnose.calls import Calls, FunctionCall, Output, has_weights
-from monitorkit.diagnose.checks.base import SOUND, CannotCheck, Check, Pass
+from monitorkit.diagnose.checks.base import SOUND, CannotCheck, Check, DoesNotApply, Pass
 from monitorkit.diagnose.sites import Site
+from monitorkit.events import Evidence
 from monitorkit.plan.roles import type_names
-from monitorkit.sources.base import Evidence
 from monitorkit.sources.picking import tensors_in
 
 _MIXED = 0.1  # the share of an output from which a module is named
@@ -152,7 +152,7 @@ class FutureLeak(Check):
 
     def answer(self) -> Evidence:
         if (task := next(self._tasks(), None)) is None:
-            raise CannotCheck("the model is not seen to predict its own tokens")
+            raise DoesNotApply("the model is not seen to predict its own tokens")
         size, length = len(task.is_scored), task.is_scored.size(1) + task.shift
         # The middle of what is scored, since padding and prompts are not.
         start = min(max(1, int(task.is_scored.nonzero()[:, 1].median()) + task.shift), length - 2)

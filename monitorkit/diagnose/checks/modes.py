@@ -9,8 +9,9 @@ from monitorkit.diagnose.calls import Calls, FunctionCall
 from monitorkit.diagnose.checks.base import SOUND, Check
 from monitorkit.diagnose.sites import Site, Sites
 from monitorkit.errors import abridge
+from monitorkit.events import Evidence
 from monitorkit.plan.roles import type_names
-from monitorkit.sources.base import Evidence, Sources
+from monitorkit.sources.base import Sources
 from monitorkit.sources.parameters import held_by
 
 _DRAWS = re.compile(r"randn?(_like)?|randperm|bernoulli|normal|uniform|multinomial|gumbel_softmax")
@@ -76,7 +77,7 @@ class RandomEval(Check):
             return Evidence(len(dropouts), text, dropouts[0].module)
         if draws:
             text = f"The model draws random numbers in eval mode, at {draws[0].place}."
-            return Evidence(len(draws), text, draws[0].module, "Unless that is meant, test self.training.", False)
+            return Evidence(len(draws), text, draws[0].module, "Test self.training.", False)
         return SOUND
 
 

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from monitorkit.diagnose.calls import FunctionCall
-from monitorkit.diagnose.checks.base import SOUND, CannotCheck, Check, named
+from monitorkit.diagnose.checks.base import SOUND, CannotCheck, Check, DoesNotApply, named
 from monitorkit.diagnose.sandbox import replace_tensors, tensors_among
 from monitorkit.diagnose.sites import Site
 from monitorkit.distributed.topology import local_part
 from monitorkit.errors import plural
+from monitorkit.events import Evidence
 from monitorkit.plan.layers import Inventory, Layer, current
-from monitorkit.sources.base import Evidence, Sources
+from monitorkit.sources.base import Sources
 from monitorkit.sources.parameters import held_by
 
 _SAMPLED = 256  # elements of a tensor, to tell whether it moves
@@ -120,9 +121,7 @@ class NoGradient(_OfParameters):
 
     def answer(self) -> Evidence:
         if not self.stepped:
-            return Evidence(
-                1, "No optimizer has stepped so far.", None, "Unless that is meant, call its step().", False
-            )
+            return Evidence(1, "No optimizer has stepped so far.", None, "Call its step().", False)
         held, before = held_by(*self.sources.optimizers), self._before
         starved = {x: p for x, p in self.trainable().items() if id(p) in held and x not in self.reached}
         # One that moves all the same is updated by hand, as an average is.
@@ -135,7 +134,7 @@ class NoGradient(_OfParameters):
             text = f"The step depends on {named(cut_off)}, but no gradient ever got there."
             return Evidence(len(cut_off), text, cut_off[0].name)
         layers = list(starved)
-        fix = "If that is meant, freeze them with requires_grad_(False), which also saves the optimizer's memory."
+        fix = "Use them in the loss. If it is, freeze them, which also saves the optimizer's memory."
         return Evidence(len(layers), f"{named(layers)} never got a gradient.", layers[0].name, fix, is_certain=False)
 
     def _cut_off(self, suspects: list[Layer], starved: dict[Layer, Tensor]) -> list[Layer]:
@@ -184,7 +183,7 @@ class UpdatesLost(_OfParameters):
     def begin(self) -> None:
         super().begin()
         if not any(parameter.element_size() < 4 for parameter in self.trainable().values()):
-            raise CannotCheck("no trainable weight is in half precision")
+            raise DoesNotApply("no trainable weight is in half precision")
 
     def before_step(self, optimizer: Optimizer) -> None:
         # Others may round stochastically, or carry what is lost over to the next step.

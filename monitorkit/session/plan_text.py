@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from monitorkit.config.rule import RuleSpec
 from monitorkit.distributed.exchange import bytes_exchanged
 from monitorkit.engine.preflight import Outlook
-from monitorkit.errors import in_bytes, plural
+from monitorkit.errors import abridge, in_bytes, plural
 from monitorkit.plan.job import Job, Plan
 from monitorkit.stats.catalog import FEATURE_CAP_MIB
 from monitorkit.stats.distribution import BUCKETS
@@ -17,14 +17,17 @@ _MOST_UNFOLDED = 24
 _ROUNDING = "Inside compiled code, activation monitors change what is fused on due steps, and so may change rounding."
 
 
-def headline(plan: Plan, outlooks: Sequence[Outlook]) -> str:
+def headline(plan: Plan, outlooks: Sequence[Outlook], with_names: bool = True) -> str:
     """A line for start-up."""
     names = list(dict.fromkeys(outlook.job.spec.name for outlook in outlooks))
-    idle = f" (made for other stages: {', '.join(plan.idle)})" if plan.idle else ""
+    idle = f" (made for other stages: {abridge(plan.idle, 99 if with_names else 2)})" if plan.idle else ""
+    if plan.inapplicable:
+        idle += f" (not for this model: {abridge(list(plan.inapplicable), 99 if with_names else 2)})"
     if not names:
         return f"No monitors are on{idle}."
     keys = sum(len(outlook.keys) for outlook in outlooks if "charts" in outlook.job.spec.to)
-    return f"{plural(len(names), 'monitor')}, {plural(keys, 'chart key')}: {', '.join(names)}{idle}"
+    listed = f": {', '.join(names)}" if with_names else ""
+    return f"{plural(len(names), 'monitor')}, {plural(keys, 'chart key')}{listed}{idle}"
 
 
 def describe_plan(plan: Plan, outlooks: Sequence[Outlook]) -> str:
@@ -51,10 +54,10 @@ def describe_plan(plan: Plan, outlooks: Sequence[Outlook]) -> str:
         details += [_listing("holds", held)] if (held := _memory(job) + outlook.copies) else []
     notes = [
         *plan.notes,
+        *(f"{name} is off: {reason}" for name, reason in plan.inapplicable.items()),
         *dict.fromkeys(plan.remarks),
         *([_ROUNDING] if any(outlook.job.spec.stage for outlook in outlooks) else []),
     ]
-    notes += [f"Each autopsy saves {in_bytes(plan.weights_saved)} of weights."] if plan.weights_saved else []
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     return "\n".join([headline(plan, outlooks), "", *table, *details, *(f"\nNote: {note}" for note in notes)])

@@ -77,6 +77,7 @@ class Origin:
     Attributes:
         position: Sorts origins on different ranks by which came first.
         departures: For a spike, the layers that left their baseline, the earliest first.
+        suspicion: The part of the text that an autopsy could not tell, since it lies before the step.
     """
 
     text: str
@@ -86,6 +87,7 @@ class Origin:
     micro_batch: int | None = None
     position: list[float] = field(default_factory=lambda: [math.inf])
     departures: list[dict[str, Any]] = field(default_factory=list)
+    suspicion: str | None = None
 
     @classmethod
     def at(cls, first: Seen, seen: Sequence[Seen], layer: str | None, finding: str) -> "Origin":
@@ -118,5 +120,10 @@ def seen_in(ring: Ring) -> Iterator[Seen]:
                 yield Seen(*when, source, kind, layer, slot, size, is_broken, -math.inf in values)
 
 
+def facts_in(ring: Ring, name: str) -> dict[int, float]:
+    """One of the run's own numbers, such as `lr`, by step."""
+    return {frame["step"]: value for frame in ring if (value := frame["stats"].get(name, [None])[0]) is not None}
+
+
 def losses_in(ring: Ring) -> dict[int, float]:
-    return {frame["step"]: loss for frame in ring if (loss := frame["stats"].get("loss", [None])[0]) is not None}
+    return facts_in(ring, "loss")

@@ -3,13 +3,12 @@
 import re
 from collections.abc import Mapping
 
-from monitorkit.report.words import Fields
+from monitorkit.findings.words import Fields
 
 TOTAL = "total"
 LOAD = "load"
 SECTION = "overview"  # in W&B
 MOST_BINS = 512  # of a histogram in W&B
-SEVERITY = {"ok": 0, "unchecked": 1, "warning": 2, "error": 3}  # of a verdict, to sort runs by
 
 # By source and stat, in the order in which they are shown.
 KEY_NUMBERS = {

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import median
 
-from monitorkit.report.evidence import Kind, Origin, Seen
-from monitorkit.report.words import number
+from monitorkit.findings.ring import Kind, Origin, Seen
+from monitorkit.findings.words import number
 
 # A tensor has left its baseline when it is this many times as large. A baseline takes this many steps to know.
 _DEPARTURE = 3.0

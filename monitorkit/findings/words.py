@@ -1,14 +1,13 @@
-"""Firings and stats in plain words. A monitor is given as its resolved fields, as a record holds them."""
+"""Events and stats in plain words. A monitor is given as its resolved fields, as a record holds them."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
-Fields = Mapping[str, Any]
+from monitorkit.errors import abridge
+from monitorkit.events import COMPARISONS, Event, split_history
 
-NONFINITE, SPIKE = "nonfinite", "spike"
-SKIPPED = "The step was skipped."
-SEVERITIES = ("error", "warning", "note")
+Fields = Mapping[str, Any]
 
 _TENSORS = {
     "param": "the weights",
@@ -69,11 +68,6 @@ _HISTORIES = {
 }
 
 
-def split_history(stat: str) -> tuple[str, str | None]:
-    plain, _, suffix = stat.rpartition("_")
-    return (plain, suffix) if plain and suffix in _HISTORIES else (stat, None)
-
-
 def name_of(stat: str, monitor: Fields) -> str:
     """A stat's key as a noun phrase, such as "the gradient norm"."""
     plain, history = split_history(stat)
@@ -100,56 +94,44 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.3g}"
 
 
-def sentence(firing: Fields, monitor: Fields) -> str:
+def sentence(event: Event, monitor: Fields) -> str:
     """What a rule saw, what was done about it, and its hint."""
-    when, value, threshold = monitor.get("when") or {}, firing["value"], firing.get("threshold")
-    plain, history = split_history(firing["stat"])
-    is_comparison = history in ("ratio", "zscore")
-    subject = name_of(plain if is_comparison or threshold is None else firing["stat"], monitor)
-    text = f"At step {firing['step']} {subject}{'' if firing['group'] == 'total' else ' of ' + firing['group']} was "
-    if threshold is None:
-        text += number(value)
-    else:
-        text += _HISTORIES[history or "avg"][1].format(number(value))
-        text += f", {'above' if value > threshold else 'below'} the limit of {number(threshold)}"
-    if when.get("patience", 1) > 1:
-        text += f", for {when['patience']} readings in a row"
-    if firing.get("layer"):
-        text += f", {'in' if threshold is None else 'most of all in'} {firing['layer']}"
-    if firing.get("rank") is not None:
-        text += f", on rank {firing['rank']}"
-    return " ".join(filter(None, [f"{text}.", firing.get("detail"), _outcome(firing, monitor), _hint(firing, when)]))
-
-
-def _outcome(firing: Fields, monitor: Fields) -> str:
-    if firing.get("skipped"):
-        return SKIPPED
-    return "The gradients were clipped." if "clip" in (monitor.get("then") or ()) else ""
-
-
-def _hint(firing: Fields, when: Fields) -> str | None:
-    """A hint about a threshold would misdiagnose a NaN."""
-    has_threshold = any(when.get(field) is not None for field in ("above", "below", "drift"))
-    return when.get("hint") if firing.get("threshold") is not None or not has_threshold else None
-
-
-def kind_of(firing: Fields, name: str, monitor: Fields) -> str:
-    """The cause that a firing is counted under."""
-    if firing.get("threshold") is None:
-        return NONFINITE
     when = monitor.get("when") or {}
-    is_sudden = split_history(when.get("stat") or firing.get("stat", ""))[1] in ("ratio", "zscore")
-    return when.get("kind") or (SPIKE if is_sudden and firing["value"] > firing["threshold"] else name)
+    if (evidence := event.evidence) is not None:
+        fix = when.get("hint") if evidence.fix is None else evidence.fix
+        return " ".join(
+            filter(None, [evidence.text, "Unless that is meant:" if fix and not evidence.is_certain else "", fix])
+        )
+    others = [place.layer for place in event.places if place.layer not in (event.group, event.layer)]
+    parts = [_reading(event, monitor), f"So was that in {abridge(others, 4)}." if others else "", event.detail]
+    if event.since < event.step:
+        parts.append(f"It was first seen at step {event.since}.")
+    if event.skipped:
+        parts.append("The step was skipped.")
+    elif "clip" in event.actions:
+        parts.append("The gradients were clipped.")
+    # A hint about a threshold would misdiagnose a NaN.
+    if event.limit is not None or all(when.get(field) is None for field in ("above", "below", "drift")):
+        parts.append(when.get("hint"))
+    return " ".join(filter(None, parts))
 
 
-def severity_of(firing: Fields, monitor: Fields) -> str:
-    actions = set(monitor.get("then") or firing.get("then") or ())
-    if firing.get("exhausted") or actions & {"stop", "raise"}:
-        return "error"
-    if firing.get("threshold") is None:
-        return "warning"
-    is_routine = actions <= {"clip"} and not firing.get("skipped")
-    return (monitor.get("when") or {}).get("severity") or ("note" if is_routine else "warning")
+def _reading(event: Event, monitor: Fields) -> str:
+    plain, history = split_history(event.stat)
+    stat = plain if history in COMPARISONS or event.limit is None else event.stat
+    # A ratio of two stats has no short name in words.
+    subject = f"`{stat.replace('_over_', '/')}`" if "_over_" in stat else name_of(stat, monitor)
+    text = f"At step {event.step} {subject}{'' if event.group == 'total' else f' in {event.group}'} was "
+    if event.limit is None:
+        text += number(event.value)
+    else:
+        text += _HISTORIES[history or "avg"][1].format(number(event.value))
+        text += f", {'above' if event.value > event.limit else 'below'} the limit of {number(event.limit)}"
+    if event.layer:
+        text += f", {'in' if event.limit is None else 'most of all in'} {event.layer}"
+    if event.rank is not None:
+        text += f", on rank {event.rank}"
+    return f"{text}."
 
 
 def monitor_name(label: str, monitors: Fields) -> str:

@@ -1,27 +1,43 @@
 """Where an incident began, worked out from one rank's ring."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from itertools import takewhile
 
 from monitorkit.errors import abridge
-from monitorkit.report.evidence import Kind, Origin, Ring, Seen, losses_in, seen_in
-from monitorkit.report.spikes import first_departure
+from monitorkit.findings.ring import Kind, Origin, Ring, Seen, losses_in, seen_in
+from monitorkit.findings.spikes import first_departure
+from monitorkit.findings.updates import broken_update, jump_of_the_rate
 
 
-def find_origin(ring: Ring, step: int, is_spike: bool, modules: Collection[str] = ()) -> Origin:
-    """`modules` are those of the model that a verdict has to name if it has not seen them."""
+def find_origin(
+    ring: Ring,
+    step: int,
+    is_finite: bool,
+    modules: Collection[str] = (),
+    bad_state_of: Callable[[str], list[str]] = lambda parameter: [],
+) -> Origin:
+    """Finds where a finite spike began, or a value that is not finite.
+
+    Args:
+        modules: Those of the model that a verdict has to name if it has not seen them.
+        bad_state_of: Gives the entries of the optimizer's state for a parameter that are not finite.
+    """
     seen = sorted(seen_in(ring))
     if not seen:
         return Origin("There are no per-layer readings to tell where it began; add the preset flight_recorder.")
-    if is_spike:
-        return first_departure(seen, step)
+    if is_finite:
+        origin = first_departure(seen, step)
+        return origin if origin.phase == "input" else jump_of_the_rate(ring, origin.step or step) or origin
     suspects = _Step(seen, step, losses_in(ring))
     # Bad weights are an effect if the step before had bad gradients.
     while suspects.has_bad_weights and (earlier := _Step(seen, suspects.step - 1, losses_in(ring))).did_harm:
         suspects = earlier
-    if origin := suspects.origin(modules):
-        return origin
+    if found := suspects.origin(modules):
+        if found.phase == "input":
+            return found
+        in_update = broken_update(ring, seen, found, bad_state_of) if found.phase == "weights" else None
+        return jump_of_the_rate(ring, suspects.step) or in_update or found
     calls = [x for x in suspects.now if x.kind in (Kind.INPUT, Kind.OUTPUT, Kind.OUTPUT_GRADIENT)]
     last = f"The last thing seen was {calls[-1].subject}." if calls else "No module had got or given a floating tensor."
     return Origin(f"Nothing recorded in that step had gone non-finite, so the evidence does not tell why. {last}")

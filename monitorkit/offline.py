@@ -18,12 +18,12 @@ from monitorkit.diagnose.autopsy import Autopsy, examine
 from monitorkit.diagnose.replay import Replay
 from monitorkit.diagnose.sandbox import Generators, replace_tensors
 from monitorkit.errors import abridge
+from monitorkit.events import EXCEPTION, NONFINITE
 from monitorkit.formats import WEIGHTS
 from monitorkit.loop import Rerun
 from monitorkit.patching import patched
 from monitorkit.plan.layers import clean_name, tensors_of
 from monitorkit.report.explain import verdicts
-from monitorkit.report.words import SPIKE
 
 
 def replay(
@@ -65,7 +65,11 @@ def replay(
         rerun = Rerun(step or partial(_training_step, model, kept["batch_idx"] or 0), precision, kept["batch_idx"])
         batch = batches.copied(batches.rebuilt(kept["structure"], tensors), place)
         replays.append(Replay(model, batch, Generators(device, states), modes, rerun, kept["epoch"], prepare=prepare))
-    return examine(replays, is_spike=found[0]["kind"] == SPIKE, if_finite="The step is finite in this replay.")
+    return examine(
+        replays,
+        is_finite=found[0]["kind"] not in (NONFINITE, EXCEPTION),
+        if_finite="The step is finite in this replay.",
+    )
 
 
 def _placed(tensor: Tensor, device: torch.device, float32: bool) -> Tensor:

@@ -1,0 +1,28 @@
+"""The count that keeps incidents few."""
+
+import math
+from collections import Counter
+
+MOST_OF_A_KIND = 5
+# A firing within this many steps of the last of its kind belongs to the same incident.
+QUIET_STEPS = 10
+
+
+class Quota:
+    """Kinds are counted apart, so that a noisy start cannot use up the incident that matters."""
+
+    def __init__(self) -> None:
+        self._last_firing: dict[str, float] = {}
+        self._admitted: Counter[str] = Counter()
+
+    def is_spent(self, kind: str) -> bool:
+        return self._admitted[kind] >= MOST_OF_A_KIND
+
+    def has_room(self, kind: str, step: int) -> bool:
+        return step - self._last_firing.get(kind, -math.inf) >= QUIET_STEPS and not self.is_spent(kind)
+
+    def admit(self, kind: str, step: int) -> bool:
+        """Notes a firing, and tells whether it begins a new incident."""
+        is_new, self._last_firing[kind] = self.has_room(kind, step), step
+        self._admitted[kind] += is_new
+        return is_new

@@ -1,0 +1,195 @@
+"""Handing on what the engine gives, so that no sink's failure reaches another sink or the training loop."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from hashlib import sha256
+from typing import Any
+
+from monitorkit.config.spec import Config
+from monitorkit.events import Coverage, Event
+from monitorkit.findings.ledger import Ledger, Unchecked
+from monitorkit.incidents.recorder import Recorder
+from monitorkit.messages import Messages
+from monitorkit.plan.job import Job, Plan
+from monitorkit.reducers.base import Pending
+from monitorkit.session.responder import Responder
+from monitorkit.sinks.base import Histogram, Report, Sink
+from monitorkit.sinks.record import Record
+from monitorkit.sources.base import Sources
+from monitorkit.stats.catalog import DistributionStat
+
+_METHODS = [name for name, method in vars(Sink).items() if callable(method)]
+
+
+class Delivery:
+    """The values of one session, and the reasons for those that are missing.
+
+    Args:
+        record: `None` on the ranks that keep none.
+
+    Attributes:
+        last_seen: For `on_change`, a digest of each monitor's last report.
+    """
+
+    def __init__(self, sinks: Sequence[Sink], ledger: Ledger, record: Record | None, messages: Messages) -> None:
+        self._ledger = ledger
+        self._record = record
+        self._messages = messages
+        self._takers: dict[str, list[Sink]] = {}
+        for method in _METHODS:
+            self._takers[method] = [sink for sink in sinks if getattr(type(sink), method) is not getattr(Sink, method)]
+        self._keys: dict[tuple[object, str], list[str]] = {}  # by job and stat
+        self.last_seen: dict[str, str] = {}
+
+    def tell(self, method: str, *args: Any) -> None:
+        for sink in self._takers[method]:
+            try:
+                getattr(sink, method)(*args)
+            except Exception as error:
+                self._messages.failed(sink.name, error)
+
+    def note_coverage(self, coverage: Coverage) -> None:
+        self._ledger.add_coverage(coverage)
+        if self._record:
+            self._record.add_coverage(coverage)
+
+    def note_unchecked(self, unchecked: Unchecked) -> None:
+        self._ledger.add_unchecked(unchecked)
+        if self._record:
+            self._record.add_unchecked(unchecked)
+
+    def deliver(self, reports: list[Report], sources: Sources) -> None:
+        # A step at which a rule fires is logged by every monitor that has looked at it.
+        eventful = {report.step for report in reports if report.event and report.event.is_firing}
+        rows: dict[int, dict[str, float | Histogram]] = {}
+        shown = []
+        for report in reports:
+            if report.coverage:
+                self.note_coverage(report.coverage)
+            if report.unlogged:
+                if report.step not in eventful:
+                    continue
+                report = report.unlogged()
+            if report.job.spec.on_change:
+                report = self._if_changed(report)
+            shown.append(report)
+            if not report.is_finite or report.job.label in self._ledger.lapses.by_label:
+                self._ledger.add_values(report.job.label, report.step, report.groups, report.columns.items())
+            if "charts" in report.job.spec.to:
+                self._add_to_row(rows.setdefault(report.step, {}), report)
+            if report.is_empty:
+                self._explain(report, sources)
+        if self._record:
+            self._record.add_reports(shown)
+        self.flush_record()
+        self.tell("write", shown)
+        for step, row in rows.items():
+            if row:
+                self.tell("log", step, row)
+
+    def _add_to_row(self, row: dict[str, float | Histogram], report: Report) -> None:
+        for stat, column in report.columns.items():
+            if (keys := self._keys.get((report.job, stat))) is None:
+                keys = self._keys[report.job, stat] = [f"{report.job.label}/{stat}/{group}" for group in report.groups]
+            for key, cell in zip(keys, column, strict=True):
+                if cell is not None and not isinstance(cell, str):
+                    row[key] = cell if isinstance(cell, Histogram) else float(cell)
+
+    def _if_changed(self, report: Report) -> Report:
+        # Checkpoints store these keys and digests.
+        key = f"{report.job.label} at {report.job.hook.name}: {', '.join(report.columns)}"
+        digest = sha256(repr(report.columns).encode()).hexdigest()
+        is_new, self.last_seen[key] = self.last_seen.get(key) != digest, digest
+        return report if is_new else replace(report, columns={}, is_empty=not report.tensors)
+
+    def flush_record(self) -> None:
+        if self._record:
+            self._record.flush(self._messages)
+
+    def note_interruption(self) -> None:
+        if self._record:
+            self._record.is_cut_short = True
+
+    def _explain(self, report: Report, sources: Sources) -> None:
+        """Says, once, why a report has no value."""
+        job, spec = report.job, report.job.spec
+        # A table shows its own blanks, and a function may be there only to assert.
+        if report.is_table or report.event or not (report.columns or spec.kind == "features"):
+            return
+        if spec.source_info.is_weight_gradient and sources.loop.skips_backward():
+            text = f"Monitor {job.label} has no value from step {report.step}, since the loop runs no backward."
+            self._messages.once(text, topic=(job, logging.WARNING), level=logging.INFO)
+            return
+        source = sources[spec.source]
+        reason = source.why_no_value(job)
+        if spec.rule and (reason or not source.applies(job)):
+            extent = "all" if source.applies(job) else "none"
+            self.note_unchecked(Unchecked(spec.name, reason or "the model has no such part", extent))
+            if spec.source_info.is_check or spec.source_info.reducer:
+                return  # the verdict says it
+        is_optional = spec.optional and spec.source_info.layers == "whole"
+        if reason is None or is_optional or self._messages.has_failed(spec.name):
+            return
+        if spec.select[1:]:
+            return  # a list may name arguments that few modules have; layers that have none of them are named apart
+        if all(stat.history in ("avg", "ratio", "zscore") for stat in spec.stats):
+            self._messages.once(f"Monitor {job.label} has no value until its history has filled.", level=logging.INFO)
+            return
+        if any(len(stat.terms) > 1 or str(stat) in ("std", "kurtosis") for stat in spec.stats):
+            reason += "; or the stat divides by zero"
+        if any(isinstance(stat.stat, DistributionStat) for stat in spec.stats):
+            reason += "; or no element is finite"
+        if any(term.stat.name == "eps" for stat in spec.stats for term in stat.terms):
+            reason = f"the optimizer has no `eps`; or {reason}"
+        if job.exchanged:
+            reason += "; or it failed on another rank, whose log is in the run's folder"
+        # A window's first hooks see the previous step's gradients, and step 0 has no previous step.
+        level = logging.DEBUG if job.hook.opens_window and report.step == 0 else logging.WARNING
+        text = f"Monitor {job.label} has no value at step {report.step} ({job.hook.name}): {reason}."
+        self._messages.once(text, topic=(job, level), level=level)
+
+
+class Hub:
+    """An engine's `Receiver`. Values go to the delivery, events to the actions, and rings to the recorder."""
+
+    def __init__(
+        self,
+        config: Config,
+        plan: Plan,
+        recorder: Recorder,
+        delivery: Delivery,
+        responder: Responder,
+        messages: Messages,
+    ) -> None:
+        self.recorder = recorder
+        self._delivery = delivery
+        self._responder = responder
+        self._messages = messages
+        saves_batches = config.writes_incidents and (config.options.save_batch or config.options.save_weights)
+        self.takes_batches = saves_batches or any("autopsy" in job.spec.actions for job in plan.jobs)
+
+    def see_batch(self, step: int, batch: Any) -> None:
+        self.recorder.keep_batch(step, batch)
+
+    def keep(self, job: Job, pending: Pending, step: int) -> None:
+        self.recorder.rings[job].keep(step, pending)
+
+    def react(self, events: Sequence[Event], next_update: int) -> None:
+        self._responder.react(events, next_update, self.recorder)
+
+    def deliver(self, reports: list[Report]) -> None:
+        events = [report.event for report in reports if report.event]
+        if events:
+            self._responder.note(events)
+        self._delivery.deliver(reports, self.recorder.sources)
+        if events:
+            self._responder.handle(events, self.recorder)
+
+    def note_silence(self, job: Job, text: str) -> None:
+        self._messages.once(text)
+        if job.spec.rule:
+            self._delivery.note_unchecked(Unchecked(job.spec.name, "its layers gave nothing that it can read", "part"))
+
+    def note_interruption(self) -> None:
+        self._delivery.note_interruption()

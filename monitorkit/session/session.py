@@ -1,0 +1,297 @@
+"""One run of a loop, such as a `fit`: its set-up, the compiling of its plan, its saved state and its end."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from rich.text import Text
+
+from monitorkit.config.spec import Config, MonitorSpec
+from monitorkit.distributed.planning import distribute
+from monitorkit.engine.clock import Clock
+from monitorkit.engine.engine import Engine
+from monitorkit.engine.interruption import interrupt
+from monitorkit.errors import Fault, abridge
+from monitorkit.findings.assessment import Assessment, Finding
+from monitorkit.findings.ledger import Ledger, Unchecked
+from monitorkit.formats import CHECKPOINT_VERSION
+from monitorkit.hooks import HOOKS, Hook, hook_name
+from monitorkit.incidents.incidents import Incidents
+from monitorkit.incidents.recorder import Recorder
+from monitorkit.incidents.writer import Writer
+from monitorkit.loop import Loop
+from monitorkit.messages import NOT_SHOWN, Messages, log
+from monitorkit.plan.compile import compile_plan
+from monitorkit.plan.job import Plan
+from monitorkit.plan.layers import Inventory
+from monitorkit.rules.backups import BufferBackup
+from monitorkit.session.actions import Run
+from monitorkit.session.delivery import Delivery, Hub
+from monitorkit.session.plan_text import describe_plan, headline
+from monitorkit.session.planning import plan_for
+from monitorkit.session.responder import Responder
+from monitorkit.sinks.base import Sink
+from monitorkit.sinks.console import ConsoleTables, show
+from monitorkit.sinks.logs import logging_to
+from monitorkit.sinks.record import Record
+from monitorkit.sinks.tensors import ChannelStore, TensorFiles
+from monitorkit.sinks.wandb import WandbSink
+from monitorkit.sources.base import Sources
+
+# Layers may still be added, wrapped or sharded after these, so they run on a plan of their own.
+_EARLY = ("setup", "on_load_checkpoint")
+
+
+class Launch:
+    """A fit and the evaluations that follow it, with one folder for all that they write."""
+
+    def __init__(self, folder: Path, specs: Sequence[MonitorSpec]) -> None:
+        self.folder = folder
+        self.record = Record(folder, specs)
+        self.channels = ChannelStore()
+
+
+class Session:
+    """What an adapter drives: it calls `on` at each hook of its loop, from `setup` to `teardown`.
+
+    Args:
+        sinks: The loop's own, such as its loggers.
+
+    Attributes:
+        resumed: The state to go on from. Loops load it at different times, so it waits for training to start.
+        cleanup: Runs when the session ends.
+    """
+
+    def __init__(self, config: Config, loop: Loop, launch: Launch, sinks: Sequence[Sink]) -> None:
+        self._config = config
+        self._launch = launch
+        self._clock = Clock(loop)
+        self._engine: Engine | None = None
+        self._hub: Hub | None = None
+        self._opening = ""
+        self._optimizers: list[object] = []
+        self.is_closed = False
+        self.resumed: dict[str, Any] | None = None
+        launch.channels.main_stage, launch.record.is_cut_short = loop.stage, False
+        for sink in sinks:
+            if isinstance(sink, WandbSink):
+                launch.record.add_wandb_keys(sink.prefix, sink.axis)
+
+        messages, ledger = Messages(config.options.on_error), Ledger()
+        ledger.add_monitors({spec.name: spec.plain for spec in config.monitors})
+        record = launch.record if loop.rank == 0 else None
+        self._delivery = Delivery([*_own_sinks(config, launch, loop), *sinks], ledger, record, messages)
+        incidents = Incidents(config, ledger, Writer(config, loop, launch.folder, messages), messages)
+        self._run = Run(loop, messages, ledger, incidents, self._delivery.tell)
+        self._responder = Responder(self._run, record)
+
+        self.cleanup = ExitStack()
+        self.cleanup.enter_context(logging_to(launch.folder, loop.rank))
+        self.cleanup.callback(self._responder.close)
+        self.cleanup.callback(self._delivery.tell, "close")
+        self._engine_cleanup = self.cleanup.enter_context(ExitStack())
+
+    def on(self, hook: Hook, args: Sequence[Any]) -> None:
+        name = hook.name
+        if self.is_closed and name != "on_save_checkpoint":
+            return
+        self._clock.advance(hook)
+        try:
+            if self._engine is None:
+                self._before_the_plan(hook)
+            if self._engine is not None:
+                self._dispatch(hook, args)
+        finally:
+            if name in ("on_fit_end", "on_exception", "teardown"):
+                self._end(name)
+
+    def _before_the_plan(self, hook: Hook) -> None:
+        first = "on_fit_start" if self._clock.is_fitting else hook_name(self._run.loop.stage, "start")
+        if hook.name in (first, "teardown"):  # a dry run of an evaluation skips the loop, and with it the first hook
+            self._start()
+        elif hook.name in _EARLY:
+            self._run_early(hook)
+
+    def _dispatch(self, hook: Hook, args: Sequence[Any]) -> None:
+        name = hook.name
+        if name == "on_train_batch_start" and self._optimizers != self._optimizers_now():
+            self._replan()
+        assert self._engine is not None
+        assert self._hub is not None
+        if name == "on_exception":
+            interrupt(self._engine, self._hub, args[0])
+            if self._clock.is_fitting and self._config.writes_incidents:
+                for folder, text in self._run.incidents.write_exception(
+                    self._clock.train_step, args[0], self._hub.recorder
+                ):
+                    self._delivery.tell("link_incident", folder, text)
+            return
+        if name == "on_train_start":
+            self._take_over(self._engine)
+            self._announce(self._too_late_to_fire())
+        elif name == "on_fit_end" and self.resumed is not None:  # the run had finished already
+            self._clock.stand_at(self.resumed["step"])
+            self._take_over(self._engine)
+        self._engine.on(hook, args)
+
+    def _end(self, hook: str) -> None:
+        try:
+            if self._engine is not None and self._config.monitors and not self._config.options.dry_run:
+                self._note_coverage(self._engine)
+                if self._clock.is_fitting and hook != "teardown" and self._run.loop.rank == 0:
+                    self._conclude("finished" if hook == "on_fit_end" else "interrupted")
+                self._delivery.flush_record()
+        finally:
+            if hook != "on_fit_end":
+                self.close()
+
+    def _note_coverage(self, engine: Engine) -> None:
+        for monitor in engine.table.monitors:
+            if monitor.rule and (coverage := monitor.rule.tested.coverage_if_new(is_last=True)):
+                self._delivery.note_coverage(coverage)
+
+    def _assess(self) -> Assessment:
+        self._run.ledger.last_step = self._clock.train_step
+        return self._run.ledger.assess(self._run.incidents.verdicts())
+
+    def _conclude(self, state: str) -> None:
+        self._run.ledger.state = state
+        self._launch.record.add_end(state)
+        assessment = self._assess()
+        self._responder.summarise(assessment, self._launch.folder)
+        self._delivery.tell("conclude", assessment)
+
+    def _optimizers_now(self) -> list[object]:
+        """The optimizers and the sizes of their groups: cheap enough to compare at every batch."""
+        return [(x, [len(group["params"]) for group in x.param_groups]) for x in self._run.loop.optimizers()]
+
+    def _start(self, is_first: bool = True) -> None:
+        loop = self._run.loop
+        self._optimizers = self._optimizers_now()
+        sources = Sources(loop, loop.optimizers(), lambda: self._clock.first_step)
+        self._engine_cleanup.push(sources.cleanup)
+        stages = ("train", "validate") if self._clock.is_fitting else (loop.stage,)
+        plan, outlooks = plan_for(self._config, sources, stages, is_strict=is_first)
+        if self._config.options.dry_run:
+            if loop.rank == 0:
+                show(Text(describe_plan(plan, outlooks)))
+            plan = Plan()
+        else:
+            log.info("%s", headline(plan, outlooks))
+            self._tell_of(plan)
+            if is_first:
+                self._opening = headline(plan, outlooks, with_names=False)
+                self._delivery.tell("open", self._config.monitors)
+                self._delivery.flush_record()
+                if not self._clock.is_fitting:
+                    self._announce([])
+        self._engine, self._hub = self._compile(plan, sources)
+
+    def _compile(self, plan: Plan, sources: Sources) -> tuple[Engine, Hub]:
+        messages, backup = self._run.messages, BufferBackup(plan.buffers)
+        recorder = Recorder(plan, sources, backup, messages)
+        hub = Hub(self._config, plan, recorder, self._delivery, self._responder, messages)
+        return Engine(plan, sources, self._clock, backup, hub, messages), hub
+
+    def _tell_of(self, plan: Plan) -> None:
+        messages = self._run.messages
+        for note in plan.notes:
+            messages.once(note)
+        for remark in plan.remarks:
+            messages.once(remark, level=logging.INFO)
+        for name, reason in plan.inapplicable.items():
+            if messages.is_news((name, "off")):
+                log.warning("%s is off: %s", name, reason, extra=NOT_SHOWN)  # the opening line names it
+            self._delivery.note_unchecked(Unchecked(name, "it matches nothing in this model", "none"))
+        for name, reason in plan.unreadable.items():
+            self._delivery.note_unchecked(Unchecked(name, reason))
+
+    def _announce(self, too_late: Sequence[str]) -> None:
+        """The one line that a run begins with."""
+        if self._opening:
+            late = f" (armed only after this run's end: {abridge(too_late, 2)})" if too_late else ""
+            self._run.messages.show(f"{self._opening}{late}", logging.INFO)
+        self._opening = ""
+
+    def _too_late_to_fire(self) -> list[str]:
+        steps, names = self._run.loop.steps_in_run(), []
+        for spec in self._config.monitors:
+            is_past = spec.stop is not None and spec.stop <= self._clock.train_step and not spec.from_launch
+            if is_past and HOOKS[spec.hook[0]].clock == "step":
+                self._run.messages.once(f"{spec.name} stops at step {spec.stop:,}, which this resumed run is past.")
+            if spec.rule is not None and spec.rule.after >= steps:
+                names.append(spec.name)
+                log.warning(
+                    f"{spec.name} is armed after step {spec.rule.after:,}, but this run has only {steps:,.0f}: "
+                    f"it cannot fire unless you lower {spec.path('when.after')}.",
+                    extra=NOT_SHOWN,
+                )
+        return names
+
+    def _replan(self) -> None:
+        """Fine-tuning may replace the optimizers or hand them new layers. What still applies is carried over."""
+        assert self._engine is not None
+        self._engine.flush()
+        self._note_coverage(self._engine)
+        carried = self._engine.state.state_dict(with_all_ranks=True, is_stored=False)
+        self._engine_cleanup.close()
+        self._start(is_first=False)
+        self._engine.state.load_state_dict(carried)
+
+    def _take_over(self, engine: Engine) -> None:
+        resumed, self.resumed = self.resumed, None
+        if resumed is None:
+            if self._clock.train_step:  # from a checkpoint that has no state of ours
+                engine.state.load_state_dict({"epoch": None, "skipped_steps": 0, "tracks": {}})
+            return
+        engine.state.load_state_dict(resumed)
+        self._delivery.last_seen |= resumed["last_seen"]
+        self._run.ledger.carried = [Finding(**fields) for fields in resumed.get("findings", ())]
+        self._launch.record.add_resume(Path(resumed["launch"]), resumed["step"])
+        self._delivery.flush_record()
+
+    def _run_early(self, hook: Hook) -> None:
+        specs = [spec for spec in self._config.monitors if hook.name in spec.hook]
+        if not specs or self._config.faults or self._config.options.dry_run:
+            return
+        faults: list[Fault] = []
+        inventory, sources = Inventory(self._run.loop.model), Sources(self._run.loop)
+        sources.topology.adopt(inventory)  # some strategies load a checkpoint into a sharded model
+        plan = Plan([job for job in compile_plan(specs, inventory, 0, faults).jobs if job.hook is hook])
+        distribute(plan, sources.topology, faults)
+        with sources.cleanup:
+            self._compile(plan, sources)[0].on(hook, ())
+        for note in plan.notes:
+            self._run.messages.once(note)
+        for fault in faults:
+            self._run.messages.once(f"At {hook.name} the model may not be built yet: {fault}")
+
+    def state_dict(self, with_all_ranks: bool = False) -> dict[str, Any]:
+        if self._engine is None or self.resumed is not None:
+            return self.resumed or {}
+        self._engine.flush()
+        return {
+            "version": CHECKPOINT_VERSION,
+            "launch": str(self._launch.folder),
+            **self._engine.state.state_dict(with_all_ranks and not self._run.loop.is_interrupted()),
+            "last_seen": dict(self._delivery.last_seen),
+            "findings": [finding._asdict() for finding in self._assess().findings],
+        }
+
+    def close(self) -> None:
+        self.is_closed = True
+        self.cleanup.close()
+
+
+def _own_sinks(config: Config, launch: Launch, loop: Loop) -> list[Sink]:
+    has_tensors = any(spec.kind != "numbers" for spec in config.monitors)
+    sinks: list[Sink] = [launch.channels] if has_tensors else []
+    if loop.rank == 0:
+        sinks += config.options.sinks
+        if has_tensors:
+            sinks.append(TensorFiles(launch.folder))
+        if any("table" in spec.to for spec in config.monitors):
+            sinks.append(ConsoleTables())
+    return sinks
