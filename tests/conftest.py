@@ -13,7 +13,18 @@ from tests.support import simulated
 collect_ignore = ["ecosystem"]  # it has libraries of its own, and runs when it is named
 
 
-_QUICK = ("engine", "plan", "reducers", "rules", "sinks", "sources", "stats", "config/test_faults", "test_structure")
+_QUICK = (
+    "engine",
+    "findings",
+    "plan",
+    "reducers",
+    "rules",
+    "sinks",
+    "sources",
+    "stats",
+    "config/test_faults",
+    "test_structure",
+)
 
 
 def pytest_collection_modifyitems(items):

@@ -25,7 +25,9 @@ def resembles_a_monitor(name: object) -> bool:
     """Whether this is a shipped monitor or a slip of the pen away from one."""
     if not isinstance(name, str):
         return False
-    return bool(get_close_matches(name.rpartition("/")[2].lower(), shipped("monitors"), cutoff=0.8))
+    if "/" in name:  # a variant, or the name of a metric, such as `train/loss`
+        return (CONF_DIR / "monitors" / f"{name}.yaml").is_file()
+    return bool(get_close_matches(name.lower(), shipped("monitors"), cutoff=0.8))
 
 
 class ShippedGroups(ConfigSource):
@@ -55,7 +57,8 @@ class ShippedGroups(ConfigSource):
         return Path(self.path).is_dir()
 
     def is_group(self, config_path: str) -> bool:
-        return self.are_visible and Path(self.path, config_path.lstrip("/")).is_dir()
+        is_visible = self.are_visible or config_path == "monitorkit"  # that name is nobody else's
+        return is_visible and Path(self.path, config_path.lstrip("/")).is_dir()
 
     def is_config(self, config_path: str) -> bool:
         exists = self.tuned is not None if config_path == TUNED else self._file(config_path).is_file()

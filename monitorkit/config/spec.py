@@ -174,6 +174,7 @@ class Config:
         faults: They wait here until the model is known, to be raised together with its own.
         given: The options that were set to something other than their default.
         switched_off: The monitors that were set to null.
+        is_jobs: These are the monitors of the running Hydra job.
     """
 
     monitors: tuple[MonitorSpec, ...]
@@ -181,6 +182,7 @@ class Config:
     faults: tuple[Fault, ...]
     given: frozenset[str] = frozenset()
     switched_off: frozenset[str] = frozenset()
+    is_jobs: bool = False
 
     @property
     def writes_incidents(self) -> bool:

@@ -88,9 +88,9 @@ def _tuned(monitor_files: dict[str, Any], app: dict[str, Any], overrides: Sequen
 
     # The shipped monitors follow `monitorkit.every`, which the callback's own `every` is another name for.
     every = _section(app, "callbacks", "monitorkit").get("every")
-    if isinstance(every, int) and "every" not in tuned.monitorkit:
+    if every not in (None, "${monitorkit.every}") and "every" not in tuned.monitorkit:
         tuned.monitorkit.every = every
     for override in overrides:
-        if override.key_or_group in _EVERY and isinstance(override.value(), int):
+        if override.key_or_group in _EVERY and override.value() not in (None, "${monitorkit.every}"):
             tuned.monitorkit.every = override.value()
     return tuned

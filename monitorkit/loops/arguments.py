@@ -1,10 +1,12 @@
 """From what a user passes to any of the loops' entry points, to a config."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from contextlib import suppress
+from dataclasses import fields, replace
 from typing import Any
 
 from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
 
 from monitorkit.config.parse import parse_config
 from monitorkit.config.presets import compose_presets
@@ -17,7 +19,11 @@ OPTIONS = [field.name for field in fields(Options)]
 
 
 def config_of(
-    monitors: Any, presets: str | Sequence[str], overrides: str | Sequence[str], options: Mapping[str, Any]
+    monitors: Any,
+    presets: str | Sequence[str],
+    overrides: str | Sequence[str],
+    options: Mapping[str, Any],
+    takes_jobs_options: bool = True,
 ) -> Config:
     """The presets' monitors and the given ones. Options that are not given are the overrides', or the Hydra job's."""
     for name in options.keys() - OPTIONS:
@@ -26,13 +32,22 @@ def config_of(
     if presets or overrides:
         inherited = compose_presets(presets, overrides, options.get("every"))
         monitors = {**inherited.pop("monitors"), **(monitors or {})}
-    if job := hydra_job.current():
-        is_jobs = job.asks_for(monitors)
-        job.is_claimed |= is_jobs
-        if is_jobs or isinstance(monitors, DictConfig):
-            of_job = {name: job.node[name] for name in OPTIONS if name in job.node and name not in options}
+    job = hydra_job.current()
+    is_jobs = job is not None and monitors is not None and job.claim(monitors)
+    if job is not None and (is_jobs or isinstance(monitors, DictConfig)):
+        of_job = {}
+        for name in OPTIONS:
+            if name in job.node and name not in options:
+                with suppress(OmegaConfBaseException):  # only the app's own copy of the config may have it
+                    of_job[name] = job.node[name]
+        if takes_jobs_options:
             inherited = of_job | without_defaults(inherited)
-    return parse_config(monitors, inherited | dict(options))
+        elif is_jobs and (unused := sorted(without_defaults(of_job).keys() - {"every"})):
+            log.warning("The app's own MonitorOrchestrator is not given this Hydra job's %s.", " or ".join(unused))
+    config = parse_config(monitors, inherited | dict(options))
+    if job is not None and is_jobs and config.options.dir is not None:
+        job.folders.append(config.options.dir)
+    return replace(config, is_jobs=is_jobs)
 
 
 def without_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -47,8 +62,10 @@ def without_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
 def warn_if_job_is_left_out(who: str) -> None:
     """For the loops that Lightning's entry point does not reach."""
     job = hydra_job.current()
-    if job is not None and not (job.is_claimed or job.is_settled):
-        job.is_settled = True
+    if job is None or job.is_settled:
+        return
+    job.is_settled = True
+    if not job.is_claimed:
         log.warning(
             "%s runs the monitors that it was given, which are not those of this Hydra job (%s). "
             "To run the job's, pass it cfg.monitors.",

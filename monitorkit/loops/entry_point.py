@@ -10,4 +10,4 @@ def callbacks() -> list[Any]:
     from monitorkit.loops import hydra_job
 
     job = hydra_job.current()
-    return [] if job is None or job.is_claimed else [job.stand_in()]
+    return [] if job is None or job.is_claimed else job.stand_ins()

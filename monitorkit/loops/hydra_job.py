@@ -1,7 +1,8 @@
 """The monitors that the running Hydra job asks for, and whether anything has taken them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
@@ -9,8 +10,14 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.experimental.callback import Callback
 from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import InterpolationResolutionError, MissingMandatoryValue
 
+from monitorkit.errors import abridge
 from monitorkit.messages import log
+
+_EDITS = (
+    "What the app changes in its config is seen only if it gives its Trainer instantiate(cfg.callbacks.monitorkit)."
+)
 
 
 @dataclass
@@ -21,30 +28,54 @@ class Job:
         hydra: Its `HydraConfig`, which tells it from the other jobs of a sweep.
         node: The orchestrator's `_target_` and arguments.
         is_claimed: The app has set these monitors up by itself, so a Trainer gets no second set.
-        is_settled: A Trainer was given them, or the user has been told that they do not run.
+        is_settled: Something has run them or been given them, or the user has been told that they do not run.
+        has_stood_in: A Trainer got them through Lightning's entry point.
+        has_run_in_apps_own: An orchestrator that the app made has run them.
+        folders: Where the app's own set-ups of them would write.
     """
 
     hydra: Any
     node: DictConfig
     is_claimed: bool = False
     is_settled: bool = False
+    has_stood_in: bool = False
+    has_run_in_apps_own: bool = False
+    folders: list[Path] = field(default_factory=list)
+
+    @property
+    def has_launch(self) -> bool:
+        """A spawned rank tells this process nothing, but its launch can be seen."""
+        return any(folder.is_dir() for folder in self.folders)
 
     @property
     def monitor_names(self) -> list[str]:
         return [name for name, fields in self.node.monitors.items() if fields is not None]
 
-    def asks_for(self, monitors: object) -> bool:
-        """Whether these are the job's monitors. The app has a copy of the config, which it may have edited."""
-        if isinstance(monitors, DictConfig) and monitors == _top_level("monitors", monitors):
-            return True
-        return isinstance(monitors, Mapping) and monitors == self.node.monitors
+    def claim(self, monitors: object) -> bool:
+        """Notes that the app sets these up, and tells whether they are the job's.
 
-    def stand_in(self) -> Any:
+        The app has a copy of the config, which it may have edited, so any node with some of the job's monitors is.
+        """
+        if not isinstance(monitors, DictConfig):
+            is_jobs = isinstance(monitors, Mapping) and monitors == self.node.monitors
+        else:
+            left_out = sorted(set(self.monitor_names) - set(monitors))
+            is_jobs = len(left_out) < len(self.monitor_names) or not monitors
+            if is_jobs and left_out:
+                log.warning("The app has left out some monitors of this Hydra job: %s", abridge(left_out, 6))
+        self.is_claimed |= is_jobs
+        return is_jobs
+
+    def stand_ins(self) -> list[Any]:
         """An orchestrator for a Trainer that the app may not have given one."""
-        orchestrator = instantiate(self.node)
-        orchestrator.is_stand_in = True
-        self.is_claimed, self.is_settled = False, True
-        return orchestrator
+        self.is_settled, was_claimed = True, self.is_claimed
+        try:
+            orchestrator = instantiate(self.node)
+        except (MissingMandatoryValue, InterpolationResolutionError) as error:
+            log.warning("This Hydra job's monitors do not run (%s). %s", str(error).splitlines()[0], _EDITS)
+            return []
+        orchestrator.is_stand_in, self.is_claimed, self.has_stood_in = True, was_claimed, True
+        return [orchestrator]
 
 
 _latest: Job | None = None
@@ -66,12 +97,12 @@ def _top_level(key: str, node: Any) -> Any:
     return OmegaConf.create({"value": f"${{oc.select:{key},null}}"}, parent=node).value
 
 
-def _orchestrator_node(hydra: Any) -> DictConfig | None:
+def _orchestrator_node(node: Any) -> DictConfig | None:
     """`None` unless a monitor is on. Beside an app's list of `callbacks`, the node is at `monitorkit.callback`."""
-    settings = _top_level("monitorkit", hydra)
+    settings = _top_level("monitorkit", node)
     if not isinstance(settings, DictConfig):
         return None
-    monitors, callbacks = _top_level("monitors", hydra), _top_level("callbacks", hydra)
+    monitors, callbacks = _top_level("monitors", node), _top_level("callbacks", node)
     if not isinstance(monitors, DictConfig) or all(fields is None for fields in monitors.values()):
         return None
     if "callback" in settings:
@@ -83,9 +114,12 @@ class WarnIfUnused(Callback):
     """The Hydra callback that comes with any monitor, so that a job which never runs them is told."""
 
     def on_job_end(self, config: DictConfig, job_return: JobReturn, **_: Any) -> None:
-        job = current()
-        if job is not None and not (job.is_claimed or job.is_settled) and job_return.status == JobStatus.COMPLETED:
+        if (job := current()) is None or job_return.status != JobStatus.COMPLETED:
+            return
+        if not (job.is_settled or job.has_run_in_apps_own or job.has_launch):
             log.warning(
-                "monitorkit monitored nothing, since this job made no Lightning Trainer. In a loop of your own, use "
-                "monitorkit.attach(model, optimizer, cfg.monitors)."
+                "monitorkit monitored nothing, since no Lightning Trainer of this job ran its monitors. In a loop of "
+                "your own, use monitorkit.attach(model, optimizer, cfg.monitors)."
             )
+        elif job.has_stood_in and not job.is_claimed and _orchestrator_node(job_return.cfg) != job.node:
+            log.warning("This job's monitors ran as Hydra composed them. %s", _EDITS)

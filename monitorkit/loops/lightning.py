@@ -15,7 +15,7 @@ from monitorkit.engine.checkpoint import check_version
 from monitorkit.errors import abridge
 from monitorkit.hooks import HOOKS, STAGES, Hook
 from monitorkit.loop import Loop
-from monitorkit.loops import entry_point, hydra_job
+from monitorkit.loops import hydra_job
 from monitorkit.loops.arguments import config_of, without_defaults
 from monitorkit.loops.trainer import TrainerLoop, sinks_of
 from monitorkit.messages import log
@@ -66,7 +66,9 @@ class MonitorOrchestrator(Callback):
         _warn_of_old_standalone_lightning()
         options: dict[str, Any] = {"dir": dir, "backend": backend, "every": every, "max_keys": max_keys}
         options |= {"on_error": on_error, "dry_run": dry_run, "save_batch": save_batch, "save_weights": save_weights}
-        self._config = config_of(monitors, presets, overrides, without_defaults(options | {"sinks": sinks}))
+        # A default cannot be told from the same value given on purpose, so the job's options do not replace it.
+        given = without_defaults(options | {"sinks": sinks})
+        self._config = config_of(monitors, presets, overrides, given, takes_jobs_options=False)
         self._launch: Launch | None = None
         self._session: Session | None = None
         self._fit: Session | None = None
@@ -113,8 +115,8 @@ class MonitorOrchestrator(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         peers = [x for x in trainer.callbacks if isinstance(x, MonitorOrchestrator)]  # type: ignore[attr-defined]
-        if self.is_stand_in and not all(peer.is_stand_in for peer in peers):
-            return  # the app's own orchestrator takes over its monitors
+        if self.is_stand_in and not (peers[0] is self and all(peer.is_stand_in for peer in peers)):
+            return  # another orchestrator takes over its monitors
         config = self._config if self.is_stand_in else self._with_jobs_monitors(peers)
         # Testing after a fit adds to the fit's record; a new fit is a new launch.
         if self._launch is None or stage == "fit":
@@ -133,8 +135,12 @@ class MonitorOrchestrator(Callback):
 
     def _with_jobs_monitors(self, peers: Sequence["MonitorOrchestrator"]) -> Config:
         """What a Hydra job asks for runs beside what the app set up in its code."""
-        # Lightning drops the stand-in if a module's `configure_callbacks` returns an orchestrator.
-        stand_ins = [peer for peer in peers if peer.is_stand_in] or entry_point.callbacks()
+        stand_ins, job = [peer for peer in peers if peer.is_stand_in], hydra_job.current()
+        # Lightning drops the Trainer's orchestrator if a module's `configure_callbacks` returns one.
+        if job is not None:
+            job.has_run_in_apps_own |= self._config.is_jobs
+            if not (stand_ins or job.has_run_in_apps_own):
+                stand_ins = job.stand_ins()
         if not stand_ins:
             return self._config
         of_job = stand_ins[0]._config

@@ -92,6 +92,8 @@ class TransformersCallback(TrainerCallback):
             self._patches.enter_context(patched(trainer, "get_batch_samples", lambda *args: ([], None)))
             control.should_training_stop = True
         parts = [(trainer, name) for name in _PARTS_OF_TRAIN if hasattr(trainer, name)]
+        callbacks = trainer.callback_handler.callbacks  # this very event is still to reach the later ones
+        parts += [(other, "on_train_begin") for other in callbacks if other is not self]
         for holder, name in [*parts, (trainer.callback_handler, "call_event")]:
             self._patches.enter_context(patched(holder, name, partial(self._closing_on_error, getattr(holder, name))))
 

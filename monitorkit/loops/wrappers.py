@@ -57,11 +57,18 @@ def step_hooks(optimizer: Any, before: Callable[..., None], after: Callable[...,
         after(optimizer)
         return result
 
+    def unpatched_state() -> dict[str, Any]:
+        return {name: value for name, value in vars(optimizer).items() if name not in ("step", "__getstate__")}
+
+    # A copy must not step the original. An `Optimizer` has a `__getstate__` that sees to that.
+    if getattr(type(optimizer), "__getstate__", None) is getattr(object, "__getstate__", None):
+        vars(optimizer)["__getstate__"] = unpatched_state
     with patched(optimizer, "step", as_step_of(optimizer, hooked)):
         try:
             yield
         finally:
             is_on = False
+            vars(optimizer).pop("__getstate__", None)
 
 
 def scaler_of(optimizer: Any) -> Any:

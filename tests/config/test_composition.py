@@ -6,7 +6,7 @@ import shutil
 import pytest
 import yaml
 from hydra import compose, initialize_config_dir
-from hydra.errors import MissingConfigException
+from hydra.errors import ConfigCompositionException, MissingConfigException
 from omegaconf import OmegaConf
 
 from monitorkit.paths import CONF_DIR
@@ -172,6 +172,12 @@ def test_beside_a_list_of_callbacks_the_options_are_kept_too(tmp_path):
     config = composed(tmp_path, "+monitorkit=health")
     assert config["callbacks"] == [{"_target_": "a.B"}]
     assert config["monitorkit"]["callback"].items() >= {"on_error": "raise", "monitors": "${monitors}"}.items()
+
+
+def test_an_app_that_insists_on_a_preset_lists_them(tmp_path):
+    (tmp_path / "train.yaml").write_text("defaults:\n  - monitorkit: ???")
+    with pytest.raises(ConfigCompositionException, match="flight_recorder"):
+        composed(tmp_path)
 
 
 def test_the_choice_of_an_appended_preset_can_be_interpolated(tmp_path):

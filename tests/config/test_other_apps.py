@@ -81,7 +81,7 @@ def test_an_app_that_names_a_monitor_gets_the_groups_in_a_sweep_and_in_its_help(
 
 def test_an_appended_key_that_names_no_monitor_is_the_apps_and_that_is_said(tmp_path):
     with initialize_config_dir(str(tmp_path), version_base="1.3"), pytest.warns(UserWarning, match=r"\+\+monitors="):
-        assert compose(None, ["+monitors=[val_acc]"]) == {"monitors": ["val_acc"]}
+        assert compose(None, ["+monitors=[val_acc,train/loss]"]) == {"monitors": ["val_acc", "train/loss"]}
 
 
 def test_the_switch_leaves_hydra_unpatched_and_presets_working():

@@ -9,6 +9,7 @@ from collections import OrderedDict
 import pytest
 import torch
 import wandb
+from lightning.pytorch.loggers import WandbLogger
 from torch import nn
 
 import monitorkit
@@ -132,6 +133,22 @@ def test_a_wrapper_optimizer_is_guarded_and_read_by_attach(wrapper, has_closure,
     guarded, norms = train(data, ["health", "guarded"])
     assert_identical(guarded, expected)
     assert list(norms) == list(range(6))
+
+
+def test_a_copy_of_a_wrapper_that_is_no_optimizer_steps_the_copy_of_the_model():
+    model, inner = parts()
+    with monitorkit.attach(model, optimizer := NoOptimizer(inner), "guarded"):
+        before, (other, its_optimizer) = weights(model), copy.deepcopy((model, optimizer))
+        step(other, its_optimizer, None, batches(1)[0])
+    assert_identical(weights(model), before)
+    assert not torch.equal(other.head.bias, model.head.bias)
+
+
+def test_rows_that_are_logged_by_epoch_are_kept_under_lightning(tmp_path):
+    by_epoch = Spy("on_train_epoch_end", lambda task: wandb.log({"val": 1}, step=task.current_epoch))
+    fit(NORM, data=batches(4), callbacks=[by_epoch], logger=WandbLogger(save_dir=tmp_path), max_epochs=3)
+    wandb.finish()
+    assert read_run(tmp_path).series("val", "user/step") == [(0, 1), (1, 1), (2, 1)]
 
 
 def train_with_rows(folder, log_epoch, **settings):

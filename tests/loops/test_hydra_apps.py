@@ -97,6 +97,11 @@ STYLES = {
     "given by module": given_by_module,
     "given the monitors": lambda cfg: [MonitorOrchestrator(cfg.monitors)],
     "edited": edited,
+    "edited and not passed": lambda cfg: edited(cfg) and [],
+    "edited for the entry point": lambda cfg: cfg.monitors.update(loss_spikes=None) or [],
+    "filled in": lambda cfg: cfg.update(steps=2) or [instantiate(cfg.callbacks.monitorkit)],
+    "filled in for the entry point": lambda cfg: cfg.update(steps=2) or [],
+    "replaced by module": lambda cfg: given_by_module(cfg) or [instantiate(cfg.callbacks.monitorkit)],
 }
 
 @hydra.main(config_path=".", config_name="app", version_base="1.3")
@@ -113,7 +118,7 @@ HEALTH = {"loss", "grad_norm", "param_norm", "step_time", "epoch_time", "diverge
 
 
 def launch_own(style, *overrides):
-    Path("app.yaml").write_text(f"style: {style}")
+    Path("app.yaml").write_text(f"style: {style}\nsteps: ???")
     Path("app.py").write_text(f"import sys; sys.path.append({str(REPO)!r})\n{OWN_APP}")
     return run_recipe(Path("app.py").absolute(), *overrides, "hydra.run.dir=job")
 
@@ -131,14 +136,32 @@ def monitors_that_ran(folder):
         "made outside": GUARDS | HEALTH,
         "made inside": GUARDS | HEALTH,
         "given by module": GUARDS | HEALTH,
-        "given the monitors": GUARDS,
+        "replaced by module": GUARDS | HEALTH,
         "edited": GUARDS - {"loss_spikes"},
     }.items(),
 )
 def test_the_jobs_monitors_and_options_hold_whatever_orchestrators_the_app_makes(style, expected):
     output = launch_own(style, "+monitorkit=guarded", "callbacks.monitorkit.dir=named")
     assert monitors_that_ran("named") == expected
-    assert ("sets monitors.loss_spikes, and" in output) if style == "edited" else ("Hydra job" not in output)
+    assert "Hydra job" not in output
+
+
+@pytest.mark.parametrize(
+    ("style", "override", "warning"),
+    [
+        ("given the monitors", "callbacks.monitorkit.dry_run=true", "is not given this Hydra job's dry_run"),
+        ("edited and not passed", "monitorkit.every=1", "monitorkit monitored nothing"),
+        ("edited for the entry point", "monitorkit.every=1", "ran as Hydra composed them"),
+        ("filled in for the entry point", "monitorkit.every=${steps}", "monitors do not run"),
+    ],
+)
+def test_what_does_not_reach_the_monitors_is_said(style, override, warning):
+    assert warning in launch_own(style, "+monitorkit=guarded", override)
+
+
+def test_a_value_that_the_app_fills_in_reaches_its_own_orchestrator():
+    assert "Hydra" not in launch_own("filled in", "+monitors=[grad_norm]", "monitorkit.every=${steps}")
+    assert list(series("job")["grad_norm/l2/total"]) == [0, 1]
 
 
 def test_a_value_that_the_apps_own_orchestrator_overrules_is_named():

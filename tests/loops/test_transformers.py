@@ -96,6 +96,7 @@ def failing_at(hook, fail=lambda: 1 / 0):
     [
         (Failing(SAMPLES), transformers.TrainerCallback(), OSError),
         (SAMPLES, failing_at("on_step_end"), ZeroDivisionError),
+        (SAMPLES, failing_at("on_train_begin"), ZeroDivisionError),
         (SAMPLES, failing_at("on_save"), ZeroDivisionError),
         (SAMPLES, failing_at("on_epoch_begin"), ZeroDivisionError),
         (SAMPLES, failing_at("on_log", lambda: signal.default_int_handler(signal.SIGINT, None)), KeyboardInterrupt),
