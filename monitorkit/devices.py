@@ -70,7 +70,7 @@ class Download:
     def __init__(self, tree: Any, device: torch.device, blocking: bool = False) -> None:
         self._tree = tree
         self._event = None
-        self._leaves, self._structure = compat.tree_flatten(None if traits(device).is_host else tree)
+        self._leaves, self._structure = compat.tree_flatten(None if traits(device).is_host else tree, _is_layout)
         found = {id(leaf): leaf for leaf in self._leaves if isinstance(leaf, Tensor)}
         # As bytes, so that one copy serves all dtypes; the widest go first, which keeps each one aligned.
         remote = [tensor for tensor in found.values() if not traits(tensor.device).is_host]
@@ -98,6 +98,11 @@ class Download:
         chunks = self._bytes.split_with_sizes([tensor.nbytes for tensor in self._tensors])
         copies = {id(x): chunk.view(x.dtype).view(x.shape) for x, chunk in zip(self._tensors, chunks, strict=True)}
         return compat.tree_unflatten([copies.get(id(leaf), leaf) for leaf in self._leaves], self._structure)
+
+
+def _is_layout(node: object) -> bool:
+    """A plain tuple describes rows and holds no tensor. It can have an entry for each layer, so it is not walked."""
+    return type(node) is tuple
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:

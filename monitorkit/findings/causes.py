@@ -69,7 +69,7 @@ def _finding(
     severity = min((firing.severity for firing in firings), key=SEVERITIES.index)
     lead = _lead(kind, firings)
     layer, text = lead.event.layer or (None if lead.event.group == "total" else lead.event.group), say(lead.event)
-    began = min(firing.event.since for firing in firings if firing.severity == severity or lead.cleared_at is None)
+    began = min(firing.event.since for firing in firings if (firing.cleared_at is None) == (lead.cleared_at is None))
     places = _places(firings)
     # An incident tells where it began, where a rule can only tell where it showed most.
     if verdict := next((x for x in verdicts if x["incident_step"] >= lead.event.step), None):

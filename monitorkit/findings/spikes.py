@@ -30,7 +30,9 @@ def first_departure(seen: Sequence[Seen], step: int) -> Origin:
     furthest = {kind: max((factor for x, factor in departures if x.kind is kind), default=0) for kind in Kind}
     departures = sorted(pair for pair in departures if pair[1] >= furthest[pair[0].kind] ** 0.5)
     first, factor = departures[0]
-    finding = f"{first.subject} left the baseline first, and was {number(factor)} times its usual size at step {step}"
+    finding = f"{first.subject} left the baseline first, and was {number(factor)} times its usual size"
+    if first.step != step:
+        finding += f" by step {step}"
     origin = Origin.at(first, seen, _layer(first), finding)
     origin.departures = [
         {"layer": _layer(x), "source": x.source, "step": x.step, "factor": factor}

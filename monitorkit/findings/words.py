@@ -103,7 +103,7 @@ def sentence(event: Event, monitor: Fields) -> str:
             filter(None, [evidence.text, "Unless that is meant:" if fix and not evidence.is_certain else "", fix])
         )
     others = [place.layer for place in event.places if place.layer not in (event.group, event.layer)]
-    parts = [_reading(event, monitor), f"So was that in {abridge(others, 4)}." if others else "", event.detail]
+    parts = [_reading(event, monitor), event.detail, f"It also fired in {abridge(others, 4)}." if others else ""]
     if event.since < event.step:
         parts.append(f"It was first seen at step {event.since}.")
     if event.skipped:

@@ -58,12 +58,13 @@ class Incidents:
     def admit(self, step: int, recorder: Recorder) -> _Draft | None:
         """Begins an incident for a step at which a rule has asked for one, if the quota has room."""
         if step not in self._drafts and step not in self._written:
-            kind = self._kind(step, recorder)
-            if self._quota.admit(kind, step):
+            kind, may_pass = self._kind(step, recorder), self._may_pass(step)
+            if self._quota.admit(kind, step, may_pass):
                 self._drafts[step] = _Draft()
-            elif self._quota.is_spent(kind):
+            elif self._quota.is_spent(kind, may_pass):
                 self._messages.once(
-                    f"{MOST_OF_A_KIND} incidents of the kind {kind} have been written; further ones are not."
+                    f"{MOST_OF_A_KIND} incidents of the kind {kind} have been written; further ones are not.",
+                    level=logging.INFO if may_pass else logging.WARNING,
                 )
         return self._drafts.get(step)
 
@@ -74,6 +75,9 @@ class Incidents:
             if any(ACTIONS[name].writes_incident for name in event.actions):
                 causes.append(event)
         return sorted(causes, key=lambda event: (not event.is_firing, event.kind != NONFINITE))
+
+    def _may_pass(self, step: int) -> bool:
+        return all(event.may_pass for event in self._causes(step))
 
     def _is_skipped(self, step: int) -> bool:
         return any(event.skipped for event in self._events.get(step, ()))
@@ -145,8 +149,7 @@ class Incidents:
         else:
             story = verdict["story"] if incident["world_size"] == 1 else "`monitorkit explain` compares the ranks."
             text = f"Incident at step {step}, in {folder}. {story}"
-        may_pass = rule is not None and all(event.may_pass for event in self._causes(step))
-        log.log(logging.INFO if may_pass else logging.WARNING, "%s", text, extra=SHOWN)
+        log.log(logging.INFO if rule and self._may_pass(step) else logging.WARNING, "%s", text, extra=SHOWN)
         return [(folder, f"{cause} {story}")]
 
     def verdicts(self) -> list[dict[str, Any]]:

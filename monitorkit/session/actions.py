@@ -11,7 +11,7 @@ from monitorkit.findings.ledger import Ledger
 from monitorkit.incidents.incidents import Incidents
 from monitorkit.incidents.recorder import Recorder
 from monitorkit.loop import Loop
-from monitorkit.messages import Messages, RateLimit, log
+from monitorkit.messages import NOT_SHOWN, SHOWN, Messages, RateLimit, log
 from monitorkit.rules.backups import holds_nan
 
 _WARNING_GAP_SECS, _ALERT_GAP_SECS = 30, 600
@@ -82,7 +82,8 @@ class Warn(Action):
 
     def close(self) -> None:
         for label, count in self._warnings.held_back.items():
-            log.warning("%s fired %s after its last message; the record has each.", label, plural(count, "more time"))
+            text = f"{label} fired {plural(count, 'more time')} after its last message; the record has each."
+            log.warning("%s", text, extra=NOT_SHOWN if self.run.ledger.state else SHOWN)  # a summary counts them
 
 
 class Report(Action):

@@ -182,3 +182,11 @@ def test_a_resumed_runs_own_verdict_counts_what_was_found_before_its_checkpoint(
     launch = resume([20], [])
     assert capsys.readouterr().out.count("Found 1 warning.") == 2
     assert [finding["step"] for finding in monitorkit.findings(launch)] == [20]
+
+
+def test_harmless_spikes_leave_room_for_the_incident_that_matters(caplog):
+    factors = dict.fromkeys(range(170, 290, 16), 25) | {300: 1e5}
+    (finding,) = train("flight_recorder", 310, lambda step, *_: factors.get(step))
+    assert (finding["severity"], finding["step"], len(finding["incidents"])) == ("warning", 300, 6)
+    (warning,) = warnings_in(caplog)
+    assert warning.startswith("Incident at step 300")
