@@ -9,7 +9,7 @@ from functools import cache
 
 from monitorkit.hooks import HOOKS, STAGES, hook_name
 from monitorkit.paths import import_object
-from monitorkit.stats.catalog import CHECKS
+from monitorkit.stats.checks import CHECKS
 
 LAYER_KINDS = ("parameter", "buffer", "module", "whole")
 

@@ -24,7 +24,7 @@ from monitorkit.paths import import_object
 from monitorkit.plan.job import Job, Probe
 from monitorkit.plan.layers import Layer
 from monitorkit.sources.base import Listener, Number, Source, Sources
-from monitorkit.stats.catalog import CHECKS
+from monitorkit.stats.checks import CHECKS
 
 # For a check that gathers, and whose monitor has no `stop`.
 _GATHERED_STEPS = 20

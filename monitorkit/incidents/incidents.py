@@ -50,10 +50,10 @@ class Incidents:
 
     def note(self, events: Sequence[Event]) -> None:
         """Takes the events of all rules, since any of them may tell what became of a step."""
-        for event in events:
-            self._events.setdefault(event.step, []).append(event)
         for step in sorted(self._events)[:-_STEPS_KEPT]:
             del self._events[step]
+        for event in events:
+            self._events.setdefault(event.step, []).append(event)
 
     def admit(self, step: int, recorder: Recorder) -> _Draft | None:
         """Begins an incident for a step at which a rule has asked for one, if the quota has room."""
@@ -152,11 +152,12 @@ class Incidents:
         log.log(logging.INFO if rule and self._may_pass(step) else logging.WARNING, "%s", text, extra=SHOWN)
         return [(folder, f"{cause} {story}")]
 
-    def verdicts(self) -> list[dict[str, Any]]:
-        """From memory, and from the files that the other ranks have written so far."""
+    def verdicts(self, with_other_ranks: bool) -> list[dict[str, Any]]:
+        """From memory, and on request from the files that the other ranks have written so far, which may be large."""
         found = []
         for step, own in self._written.items():
             folder = self._writer.folder_of(step)
-            others = verdicts.readable(x for x in folder.glob("rank*.json") if x.stem != f"rank{own['rank']}")
+            files = folder.glob("rank*.json") if with_other_ranks else ()
+            others = verdicts.readable(file for file in files if file.stem != f"rank{own['rank']}")
             found.append(verdicts.verdict_on(folder, [own, *others]))
         return found

@@ -152,14 +152,14 @@ class Session:
             if monitor.rule and (coverage := monitor.rule.tested.coverage_if_new(is_last=True)):
                 self._delivery.note_coverage(coverage)
 
-    def _assess(self) -> Assessment:
+    def _assess(self, with_other_ranks: bool = False) -> Assessment:
         self._run.ledger.last_step = self._clock.train_step
-        return self._run.ledger.assess(self._run.incidents.verdicts())
+        return self._run.ledger.assess(self._run.incidents.verdicts(with_other_ranks))
 
     def _conclude(self, state: str) -> None:
         self._run.ledger.state = state
         self._launch.record.add_end(state)
-        assessment = self._assess()
+        assessment = self._assess(with_other_ranks=True)
         self._responder.summarise(assessment, self._launch.folder)
         self._delivery.tell("conclude", assessment)
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from monitorkit.paths import import_object
 from monitorkit.stats import audit, routing
+from monitorkit.stats.checks import CHECKS
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -296,51 +297,6 @@ _ROUTING = [
     ),
 ]
 
-
-class CheckInfo(NamedTuple):
-    """One of the doctor's checks. `path` is that of its class, under `diagnose/checks/`."""
-
-    path: str
-    doc: str
-
-
-CHECKS = {
-    "not_in_optimizer": CheckInfo(
-        "parameters:NotInOptimizer", "the number of trainable parameters that no optimizer holds"
-    ),
-    "no_gradient": CheckInfo(
-        "parameters:NoGradient", "the number of parameters that an optimizer holds and that never got a gradient"
-    ),
-    "updates_lost": CheckInfo(
-        "parameters:UpdatesLost", "the largest share of a half-precision tensor that has gradients and never moves"
-    ),
-    "stale_gradients": CheckInfo(
-        "parameters:StaleGradients", "the share of steps whose gradients still held the last step's"
-    ),
-    "eval_mode": CheckInfo("modes:EvalMode", "the number of dropout and batch norm layers that train in eval mode"),
-    "random_eval": CheckInfo("modes:RandomEval", "the number of random ops that the model runs in eval mode"),
-    "softmax_twice": CheckInfo("forward:SoftmaxTwice", "the number of losses that want logits and get probabilities"),
-    "missing_log": CheckInfo(
-        "forward:MissingLog", "the number of losses that want log-probabilities and get something else"
-    ),
-    "loss_broadcast": CheckInfo(
-        "forward:LossBroadcast", "the number of losses whose prediction and target broadcast against each other"
-    ),
-    "sample_mixing": CheckInfo(
-        "leaks:SampleMixing", "the share of the last layer's output that depends on more than one sample"
-    ),
-    "future_leak": CheckInfo(
-        "leaks:FutureLeak", "the share of samples in which a position's prediction can see its own target"
-    ),
-    "input_range": CheckInfo("forward:InputRange", "the widest range of a channel of the first layer's input"),
-    "dead_share": CheckInfo(
-        "forward:DeadShare", "the largest share of a nonlinearity's units that are dead or saturated"
-    ),
-    "repeated_batches": CheckInfo(
-        "data:RepeatedBatches", "the share of batches that repeat one of the same epoch, or of another rank"
-    ),
-    "replica_drift": CheckInfo("data:ReplicaDrift", "the number of parameters that differ between the replicas"),
-}
 
 NAMED: dict[str, BaseStat] = {
     **STATS,

@@ -143,7 +143,7 @@ def monitors_that_ran(folder):
 def test_the_jobs_monitors_and_options_hold_whatever_orchestrators_the_app_makes(style, expected):
     output = launch_own(style, "+monitorkit=guarded", "callbacks.monitorkit.dir=named")
     assert monitors_that_ran("named") == expected
-    assert "Hydra job" not in output
+    assert "Hydra" not in output
 
 
 @pytest.mark.parametrize(
