@@ -29,6 +29,11 @@ def table_of(module: nn.Module, name: str) -> dict[str, Any]:
     return table if isinstance(table, dict) else {}  # TorchScript keeps its own
 
 
+def tables_of(module: nn.Module) -> tuple[Any, Any, Any]:
+    """Those of its children, its parameters and its buffers."""
+    return module._modules, module._parameters, module._buffers
+
+
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
@@ -202,6 +207,11 @@ def _is_ours(key: object) -> bool:
 def _reduce_without_ours(table: dict[int, Any], protocol: int) -> tuple[Any, ...]:
     """Both `pickle` and `copy` look this method up on the instance. The table itself stays: handles refer to it."""
     return type(table), (), None, None, ((key, hook) for key, hook in table.items() if not _is_ours(key))
+
+
+def has_entered_join(ddp: Any) -> bool:
+    """DDP keeps this mark for good, which suits: after a `join`, the ranks' counts of steps differ."""
+    return ddp._join_config.enable
 
 
 def shards(placement: Any, tensor: Tensor, pieces: int) -> list[Tensor]:

@@ -77,3 +77,7 @@ def in_bytes(count: float) -> str:
             return f"{count:.4g} {unit}"
         count /= 1024
     return f"{count:.4g} TiB"
+
+
+def left_out_by(monitor: str, tensors: Sequence[str], reason: str) -> str:
+    return f"{monitor} leaves out {plural(len(tensors), 'tensor')} ({abridge(tensors, 3)}), since {reason}."

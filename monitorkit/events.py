@@ -49,6 +49,7 @@ class Event:
         rank: The one whose own data was worst, where that can be known.
         evidence, detail: What the source, and what the stat, had to say about this very reading.
         firings: How many there have been, this one included.
+        skipped, optimizers: A step was withheld. If it was that of only some optimizers, these are their titles.
         level_changed: The readings that fired have become the history.
         exhausted: The run of skips has reached `max_consecutive`.
         may_pass: The coming readings may yet clear it.
@@ -71,6 +72,7 @@ class Event:
     detail: str | None = None
     firings: int = 0
     skipped: bool = False
+    optimizers: tuple[str, ...] = ()
     level_changed: bool = False
     exhausted: bool = False
     may_pass: bool = False

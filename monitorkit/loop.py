@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from monitorkit import compat
 from monitorkit.devices import CPU
+from monitorkit.optimizers import Optimizers
 
 
 class Rerun(NamedTuple):
@@ -35,11 +36,14 @@ class Loop:
 
     Attributes:
         stage: What the loop was started for: `train`, `validate`, `test` or `predict`.
-        scaler: Its `GradScaler`.
+        optimizers, scaler: Those that are seen to act on the model, which a session keeps current.
         is_manual: The model's code calls backward and the optimizers, as it likes.
         is_evaluating: The model is being evaluated between two steps, which the loop has no hooks for.
         is_told_late: It learns of a backward pass only afterwards, with a loss that has no scale.
-        steps_together: Its optimizers step on one backward, so a clip may carry one's NaN over to the others.
+        about_to_step: The indices of the optimizers that will step on the latest backward, if it has been told.
+        forwards: A count that rises with each forward pass that has gradients, if it sees those.
+        sums_losses: The loss of each micro-batch is already its share of the step's.
+        is_replaying: The model is being run again, for a diagnosis.
         has_metrics: It sees what the model logs.
         hooks: Those that it calls, if not all.
         reruns_loss: Its `rerun` reaches the loss, and not only the model's output.
@@ -56,14 +60,50 @@ class Loop:
     reruns_loss = True
     is_told_late = False
     has_metrics = True
-    steps_together = False
+    about_to_step: Sequence[int] = ()
+    forwards = 0
+    sums_losses = False
+    is_replaying = False
     hooks: Collection[str] | None = None
     owns_gradients: str | None = None
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
+        self.optimizers = Optimizers()
 
-    def optimizers(self) -> Sequence[Optimizer]:
+    def declared_optimizers(self) -> Sequence[Optimizer]:
+        return ()
+
+    def declared_scaler(self) -> Any:
+        return None
+
+    @property
+    def has_free_steps(self) -> bool:
+        """Whether a batch may have any number of backwards and steps, and not only those that its hooks tell of."""
+        return self.is_manual or self.is_told_late or len(self.optimizers) > 1
+
+    def unwrap(self, optimizer: Any) -> Optimizer:
+        """The optimizer within a framework's wrapper."""
+        return optimizer
+
+    def note_new_step(self, optimizer: Optimizer) -> None:
+        """Is told that the optimizer's `step` method has been wrapped, or unwrapped."""
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        """Is told that an optimizer's step has begun, and that its gradients are final."""
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        """Is told that this step is over, whether it was taken or skipped."""
+
+    def is_uneven(self) -> bool:
+        """Whether its ranks may run different numbers of steps, as under DDP's `join`."""
+        return False
+
+    def why_no_loss(self) -> str:
+        return "training_step returned no loss by then (watch what it logs, with `source: metric`)"
+
+    def remarks(self) -> Sequence[str]:
+        """For the plan: what the user should know about how gradients are read here."""
         return ()
 
     def is_recomputing(self) -> bool:

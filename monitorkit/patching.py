@@ -29,8 +29,20 @@ def patched(holder: object, name: str, replacement: object) -> Iterator[None]:
             attributes.update(earlier)
 
 
-def as_step_of(optimizer: Any, wrapper: Callable[..., Any]) -> MethodType:
+@contextmanager
+def patched_step(optimizer: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
     """A scheduler that is made later wraps `step` in turn, and expects a method with the earlier wrappers' marks."""
     vars(wrapper).update(vars(optimizer.step))
     vars(wrapper).pop("__wrapped__", None)
-    return MethodType(wrapper, optimizer)
+
+    def unpatched_state() -> dict[str, Any]:
+        return {name: value for name, value in vars(optimizer).items() if name not in ("step", "__getstate__")}
+
+    # A copy must not step the original. An `Optimizer` has a `__getstate__` that sees to that.
+    if getattr(type(optimizer), "__getstate__", None) is getattr(object, "__getstate__", None):
+        vars(optimizer)["__getstate__"] = unpatched_state
+    with patched(optimizer, "step", MethodType(wrapper, optimizer)):
+        try:
+            yield
+        finally:
+            vars(optimizer).pop("__getstate__", None)

@@ -82,6 +82,10 @@ def test_nothing_outside_the_sources_branches_on_the_name_of_one():
     assert {folder for folder, _ in found} == {"sources"}, found
 
 
+# These see to it that the plan is still that of the model, its optimizers and its scaler. No reading passes them.
+FOLLOWING = {"following", "process_hooks", "structure", "optimizers", "loss_scale", "loop"}
+
+
 class FilesEntered(Callback):
     """Those of the package that run during one step, once everything is compiled."""
 
@@ -101,4 +105,5 @@ def test_a_gradient_norm_passes_through_few_files():
     watcher = FilesEntered()
     orchestrator = MonitorOrchestrator.from_preset("base", ["+monitors=[grad_norm]", "monitorkit.every=1"])
     make_trainer(watcher, orchestrator, **on_device()).fit(Task(), loader(batches(5)))
-    assert 10 < len(watcher.files) <= 22, " ".join(sorted(watcher.files))
+    aside = {Path(file).stem for file in watcher.files}.intersection(FOLLOWING)
+    assert 10 < len(watcher.files) - len(aside) <= 22, " ".join(sorted(watcher.files))

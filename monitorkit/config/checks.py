@@ -87,8 +87,15 @@ def _check_fields_apply(spec: MonitorSpec) -> Iterator[Fault]:
         unused = {"layers": spec.layers, "exclude": spec.exclude, "types": spec.types, "transform": spec.transform}
         for name in (name for name, value in unused.items() if value):
             yield Fault(spec.path(name), spec.resolved()[name], f"{spec.source} has no layers or tensors")
-        if spec.group_by != ("total",):
-            yield Fault(spec.path("group_by"), spec.resolved()["group_by"], f"{spec.source} has only the group total")
+        is_rate = {term.stat.name for stat in spec.stats for term in stat.terms} == {"lr"}
+        if not {"total", "param_group" if is_rate else "total"}.issuperset(spec.group_by):
+            problem = (
+                f"{spec.source} has only the group total{', and param_group for lr alone' * ('lr' in source.facts)}"
+            )
+            yield Fault(spec.path("group_by"), spec.resolved()["group_by"], problem)
+    elif source.layers != "parameter" and {"optimizer", "param_group"} & {*spec.group_by}:
+        problem = f"only parameters belong to an optimizer, and {spec.source} reads a {source.layers}"
+        yield Fault(spec.path("group_by"), spec.resolved()["group_by"], problem)
     if not source.tap:
         roles = [pattern.pattern for pattern in (*spec.layers, *spec.exclude) if pattern.pattern in ROLES]
         written = {

@@ -22,7 +22,7 @@ from monitorkit.hooks import HOOKS, STAGES, hook_name
 from monitorkit.paths import import_object
 
 LONGEST_WINDOW = 1_000_000
-GROUPINGS = ("total", "block", "module", "tensor", "expert")
+GROUPINGS = ("total", "block", "module", "tensor", "expert", "optimizer", "param_group")
 
 
 def _source(value: Any) -> str:

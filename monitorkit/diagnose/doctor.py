@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from monitorkit.config.spec import MonitorSpec
@@ -17,6 +18,7 @@ from monitorkit.diagnose.checks.base import CannotCheck, Check, DoesNotApply
 from monitorkit.diagnose.replay import Replay
 from monitorkit.diagnose.sandbox import WriteGuard
 from monitorkit.diagnose.state import Unrepeatable
+from monitorkit.distributed.exchange import spreads
 from monitorkit.engine.clock import Schedule
 from monitorkit.errors import in_brief
 from monitorkit.events import Evidence
@@ -111,6 +113,7 @@ class Doctor(Source):
         self._live.close()
 
     def numbers(self, facts: Collection[str], probe: Probe, hook: str) -> dict[str, Number | None]:
+        self._compare_ranks(facts)
         if self._calls is None and self._replay is not None and (listeners := self._listeners()):
             self._calls, guard = Calls(self.model, listeners), WriteGuard()
             batch = batches.copied(self._replay.batch)
@@ -130,6 +133,22 @@ class Doctor(Source):
                 check.close()
         self._due, self._replay, self._calls = {}, None, None
         return answers
+
+    def _compare_ranks(self, facts: Collection[str]) -> None:
+        """Which checks take part follows from the plan and the clock, and not from how they have fared on this rank."""
+        shares: dict[str, Tensor | None] = {}
+        for name in sorted(self._entries.keys() & facts):
+            entry = self._entries[name]
+            if entry.check.shared and (not entry.check.gathers or self._is_last(entry.spec, self.context.loop.step())):
+                shares[name] = None
+                with self._failing([name]):
+                    shares[name] = entry.check.share() if name in self._due else None
+        sizes = [self._entries[name].check.shared for name in shares]
+        for name, spread in zip(shares, spreads(list(shares.values()), sizes, self.context.loop.device), strict=True):
+            if spread is not None:
+                self._entries[name].check.spread = spread
+            elif name in self._due:
+                self._give_up(name, CannotCheck("it failed on another rank, whose log is in the run's folder"))
 
     @contextmanager
     def _failing(self, names: Sequence[str]) -> Iterator[None]:

@@ -125,6 +125,18 @@ class Exchange:
         return [{"count": torch.zeros_like(keys), "max": keys}], unpack
 
 
+def spreads(
+    vectors: Sequence[Tensor | None], sizes: Sequence[int], device: torch.device
+) -> list[list[tuple[float, float]] | None]:
+    """The lowest and highest of each number over the ranks, or `None` for a vector that some rank does not have."""
+    summaries = []
+    for vector, size in zip(vectors, sizes, strict=True):
+        values = upload([0.0] * size, device) if vector is None else vector
+        summaries.append({"count": torch.full_like(values, vector is None), "min": values, "max": values})
+    merged = all_merge(summaries) if summaries else []
+    return [None if x["count"].any() else list(zip(x["min"].tolist(), x["max"].tolist(), strict=True)) for x in merged]
+
+
 def all_merge(summaries: Sequence[Summary]) -> list[Summary]:
     """Each summary, merged with its counterparts on all ranks. Every rank must pass the same layout."""
     peak = _all_reduce([peaks(summary) for summary in summaries], maximum=True)

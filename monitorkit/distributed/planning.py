@@ -9,6 +9,7 @@ from monitorkit.plan.layers import current
 
 _SAME_ON_ALL_RANKS = {"count", "lr", "max_lr", "loss_scale", "skipped_steps"}
 _CUT_OFF = "the ranks share no torch.distributed group to meet in, as under XLA"
+_UNEVEN = "the ranks cannot meet under `join`, where some may have run out of data"
 
 
 def distribute(plan: Plan, topology: Topology, faults: list[Fault]) -> None:
@@ -33,6 +34,10 @@ def distribute(plan: Plan, topology: Topology, faults: list[Fault]) -> None:
         jobs.append(replace(job, reads=reads))
     if topology.is_cut_off and jobs:
         plan.notes.append(f"The values are rank 0's alone, not the whole run's: {_CUT_OFF}")
+    if topology.is_uneven and jobs:
+        plan.caveats.append(
+            f"Losses and activations are rank 0's alone, and all values end with its data, since {_UNEVEN}."
+        )
     plan.jobs, plan.notes = jobs, list(dict.fromkeys(plan.notes))
 
 
@@ -53,6 +58,8 @@ def _problem(job: Job, read: Read, topology: Topology) -> str | None:
     probe, layers = read.probe, read.probe.source_info.layers
     if topology.is_cut_off and job.spec.is_guard:
         return f"each rank would decide by itself, since {_CUT_OFF}"
+    if topology.is_uneven and job.spec.changes_step and _differs(job, read, topology):
+        return f"each rank would decide by itself, since {_UNEVEN}. Guard the gradients, which DDP keeps equal"
     if owner := topology.owns_gradients:
         is_partitioned = layers == "parameter" and any(hasattr(tensor, "ds_id") for tensor in current(read.layers))
         reads_optimizer = probe.source_info.reads_optimizer or not {"in_optimizer", "eps"}.isdisjoint(read.fields)

@@ -45,12 +45,14 @@ class Topology:
         data_parallel: The number of ranks that see different batches.
         has_shards: Whether any parameter is not a plain, whole tensor.
         is_cut_off: Whether there are other ranks, but no process group to reach them by.
+        is_uneven: Whether they are DDP's replicas under `join`, which may have left and so are never met.
     """
 
     def __init__(self, loop: Loop) -> None:
         is_group = loop.world_size > 1 and dist.is_available() and dist.is_initialized()
-        self.world, self.rank = (dist.get_world_size(), dist.get_rank()) if is_group else (1, 0)
-        self.is_cut_off = loop.world_size > self.world
+        self.is_uneven = is_group and loop.is_uneven()
+        self.world, self.rank = (dist.get_world_size(), dist.get_rank()) if is_group and not self.is_uneven else (1, 0)
+        self.is_cut_off = loop.world_size > 1 and not is_group
         self.owns_gradients = loop.owns_gradients
         self._wrapped, mesh = loop.sharding()
         is_tensor_parallel = mesh is not None and TENSOR_PARALLEL in (mesh.mesh_dim_names or ())

@@ -10,12 +10,13 @@ from monitorkit.devices import plain_math
 from monitorkit.engine.active_sources import ActiveSources
 from monitorkit.engine.checkpoint import SavedState
 from monitorkit.engine.clock import Clock
-from monitorkit.engine.manual import LastBackward, ManualSchedule
+from monitorkit.engine.manual import ManualSchedule
 from monitorkit.engine.monitor import Monitor
 from monitorkit.engine.pipeline import Pipeline, Receiver
 from monitorkit.engine.program import Programs
 from monitorkit.engine.table import DispatchTable
-from monitorkit.hooks import HOOKS, Hook, hook_name
+from monitorkit.engine.turns import AFTER_BACKWARD, BEFORE_STEP, Turns
+from monitorkit.hooks import Hook, hook_name
 from monitorkit.messages import Messages
 from monitorkit.plan.job import Job, Plan
 from monitorkit.rules.backups import BufferBackup
@@ -25,7 +26,6 @@ from monitorkit.sources import timing
 from monitorkit.sources.base import Sources
 
 _AROUND_BACKWARD = ("on_before_zero_grad", "on_before_backward", "on_after_backward")
-_BEFORE_STEP = HOOKS["on_before_optimizer_step"]
 
 
 class Engine:
@@ -47,30 +47,37 @@ class Engine:
             self.programs = Programs(plan, sources, messages)
             self._active = ActiveSources(plan, sources)
 
-        is_manual = sources.loop.is_manual and bool(self.table.in_batch["train"])
-        self._guards: Guards | None = None
+        loop = sources.loop
+        has_free_steps = loop.is_told_late or (loop.has_free_steps and bool(self.table.in_batch["train"]))
+        self.guards: Guards | None = None
         self._manual: ManualSchedule | None = None
-        if is_manual or any(monitor.precedes_step for monitor in self.table.monitors):
-            self._guards = Guards(plan, sources, backup, lambda optimizer: self.on(_BEFORE_STEP, (optimizer,)))
-            sources.cleanup.callback(self._guards.close)
-            sources.cleanup.enter_context(sources.loop.watching_optimization(self._end_optimization))
-            if is_manual:
-                self._manual = ManualSchedule(self.table.in_batch["train"], sources, self._guards.stepped, messages)
-        self.pipeline = Pipeline(self.table, self.programs, sources, self._guards, receiver, clock, messages)
+        self._turns: Turns | None = None
+        if has_free_steps or any(monitor.precedes_step for monitor in self.table.monitors):
+            self.guards = Guards(plan, sources, backup, lambda optimizer: self.on(BEFORE_STEP, (optimizer,)))
+            sources.cleanup.callback(self.guards.close)
+            sources.cleanup.enter_context(loop.watching_optimization(self._end_optimization))
+        self.pipeline = Pipeline(self.table, self.programs, sources, self.guards, receiver, clock, messages)
+        if has_free_steps and self.guards:
+            self._turns = Turns(self.table.monitors, self.due, sources, self.pipeline, self.guards, clock, receiver)
+            if loop.is_manual:
+                self._manual = ManualSchedule(self.table.in_batch["train"], sources, self.guards.stepped, messages)
         self.state = SavedState(self.table.monitors, self._active.all, sources, self.pipeline, clock)
 
-        self._last_backward = LastBackward(self.table.monitors) if "on_after_backward" in self.table.by_hook else None
         self._even_when_idle = self._bookkeeping()
         self._passed_over = {x for x in _AROUND_BACKWARD if not (x in self.table.by_hook or self._active.by_hook[x])}
+        if self._turns:
+            self._passed_over.discard(AFTER_BACKWARD.name)
         self._idle = range(0)
+        self._is_optimizing = False
         self.on = self._timed if sources.stopwatch.is_on else self._on
 
     def _bookkeeping(self) -> dict[str, list[Callable[..., None]]]:
         calls = {name: [call] for name, call in self.sources.loss_scale.callbacks().items()}
         calls["on_train_start"] = [self.table.count_from_launch]
-        if self._guards:
-            calls.setdefault("on_train_batch_start", []).append(self._guards.on_train_batch_start)
-            calls.setdefault("on_before_optimizer_step", []).append(self._guards.on_before_optimizer_step)
+        if self.guards:
+            calls.setdefault("on_train_batch_start", []).append(self._start_optimization)
+            calls["on_train_batch_end"] = [self._end_optimization]  # for a plan that came too late to be told sooner
+            calls.setdefault("on_before_optimizer_step", []).append(self.guards.on_before_optimizer_step)
         return calls
 
     def _timed(self, hook: Hook, args: Sequence[Any]) -> None:
@@ -107,16 +114,28 @@ class Engine:
             self._start_batch(hook, args[0])
 
         optimizer = self.sources.optimizers.index(args[0]) if hook.per_optimizer and args else None
+        judged = [optimizer] if hook is BEFORE_STEP and optimizer is not None else []
+        if self._turns and hook is AFTER_BACKWARD:
+            if self.clock.is_read(hook):
+                self._turns.after_backward()
+        elif self._turns and judged:
+            judged = self._turns.before_step(judged[0])
+        else:
+            self._read(hook, optimizer)
+        if judged and self.guards:
+            self.pipeline.announce_events(next_update=self.clock.train_step)
+            for index in judged:
+                self.guards.clip(index)
+
+    def _read(self, hook: Hook, optimizer: int | None) -> None:
         is_read = hook.name in self.table.by_hook and self.clock.is_read(hook)
         readings = self.pipeline.read(hook, self.due(hook, optimizer)) if is_read else {}
-        if self._last_backward:
-            readings = self._last_backward.final(hook, optimizer, readings)
         closing = [] if hook.clock == "step" else self._periods_ending(hook)
         if readings or closing:
             self.pipeline.submit(readings, closing, self.clock.train_step, alone=self.sources.loop.is_interrupted())
-        if hook is _BEFORE_STEP and optimizer is not None and self._guards:
-            self.pipeline.announce_events(next_update=self.clock.train_step)
-            self._guards.clip(optimizer)
+
+    def is_idle(self) -> bool:
+        return self.clock.train_step in self._idle
 
     def due(self, hook: Hook, optimizer: int | None = None) -> list[Monitor]:
         """The monitors that still want a reading at this hook in this step."""
@@ -144,8 +163,8 @@ class Engine:
                 job = monitor.job
                 if job.hook in self._active.listened_hooks:
                     due.setdefault((job.hook, job.optimizer), []).append(job)
-                if monitor.precedes_step and self._guards and job.spec.rule and n >= job.spec.rule.after:
-                    self._guards.open_window()
+                if monitor.precedes_step and self.guards and job.spec.rule and n >= job.spec.rule.after:
+                    self.guards.open_window()
         for jobs in due.values():
             self.programs.get(tuple(jobs)).listen(hook.stage, n, self.clock.micro_batch)
         if self._active.take_batches or self._receiver.takes_batches:
@@ -157,12 +176,23 @@ class Engine:
         for source in self._active.listening:
             source.see_batch(batch)
 
-    def _end_optimization(self) -> None:
-        assert self._guards is not None
+    def _start_optimization(self, *_: object) -> None:
+        assert self.guards is not None
+        self._is_optimizing = True
+        self.guards.start_batch()
+        if self._turns:
+            self._turns.start_batch()
+
+    def _end_optimization(self, *_: object) -> None:
+        if not self._is_optimizing or self.guards is None:
+            return
+        self._is_optimizing = False
         with plain_math(self.sources.loop.device):
-            if self._manual and (due := self._manual.guards_of_the_batch(self.due(_BEFORE_STEP))):
-                self.pipeline.submit(self.pipeline.read(_BEFORE_STEP, due), [], self.clock.train_step)
-            self._guards.end_batch()
+            if self._turns:
+                self._turns.end_batch()
+            if self._manual and (due := self._manual.guards_of_the_batch(self.due(BEFORE_STEP))):
+                self.pipeline.submit(self.pipeline.read(BEFORE_STEP, due), [], self.clock.train_step)
+            self.guards.end_batch()
 
     def _end_batch(self, hook: Hook) -> None:
         for source in self._active.listening:
@@ -172,7 +202,8 @@ class Engine:
         loop, is_training = self.sources.loop, hook.stage == "train"
         if is_training and self._manual:
             self._manual.end_batch(self.clock.train_step)
-        if self.pipeline and self.clock.is_read(hook):
+        awaits_step = self.guards is not None and self.guards.awaits_step()
+        if self.pipeline and self.clock.is_read(hook) and not awaits_step:
             is_awaited = is_training and (
                 loop.awaits_values(self.table.labels) or (self.table.may_stop and loop.saves_checkpoint())
             )
@@ -181,6 +212,45 @@ class Engine:
             step = self.clock.steps_done
             upcoming = [step if x.owed else x.schedule.next_due(step) for x in self.table.in_batch["train"]]
             self._idle = range(step, int(min([*upcoming, sys.maxsize])))
+
+    def end_turn(self) -> None:
+        """Makes the readings of the latest optimizer steps final."""
+        if self._turns:
+            with plain_math(self.sources.loop.device):
+                self._turns.end_turn()
+
+    def abandon_turn(self) -> bool:
+        """Drops them instead. Tells whether another plan can still take them."""
+        return self._turns is not None and self._turns.abandon()
+
+    def note_twin(self, optimizer: Any) -> None:
+        """The optimizer that steps has taken the place of the one that was announced, with the same parameters."""
+        if self.guards and self.sources.optimizers.index(optimizer) in self.guards.stepped:
+            self.sources.loss_scale.before_step(optimizer)
+            if not self.is_idle():
+                with plain_math(self.sources.loop.device):
+                    self._active.notify(BEFORE_STEP.name, (optimizer,))
+
+    def take_over_step(self, earlier: "Engine", is_in_batch: bool, is_readable: bool) -> None:
+        """Goes on with a step that another plan began. What had to be heard from its start is lost, but guards hold.
+
+        Args:
+            is_readable: The gradients are still as backward left them.
+        """
+        n = self.clock.train_step
+        done = {(x.job.label, x.job.hook) for x in earlier.table.in_batch["train"] if x.last_read == n}
+        for monitor in self.table.in_batch["train"]:
+            job = monitor.job
+            listens = any(self.sources[read.probe.source].listens for read in job.reads.values())
+            if listens or (job.label, job.hook) in done or (job.hook.per_optimizer and not is_readable):
+                monitor.last_read = n
+        earlier._is_optimizing = False
+        if self.guards and is_in_batch:
+            self._start_optimization()
+        if self.guards and earlier.guards:
+            self.guards.take_over(earlier.guards)
+        with plain_math(self.sources.loop.device):
+            self.pipeline.take_over(earlier.pipeline)
 
     def flush(self) -> None:
         if self.pipeline:
@@ -191,13 +261,14 @@ class Engine:
             with plain_math(self.sources.loop.device):
                 reports = self.pipeline.flush() if wait else self.pipeline.end_step()
                 self.pipeline.announce_events(next_update=self.clock.steps_done)
-            if self._guards and self._guards.has_failed:
-                reports = [_not_skipped(x) if x.step == self.clock.train_step else x for x in reports]
             if reports:
-                self._receiver.deliver(reports)
+                self._receiver.deliver(self._as_carried_out(reports))
         except Exception as error:
             self._messages.failed("Delivering results", error)
 
-
-def _not_skipped(report: Report) -> Report:
-    return report if report.event is None else replace(report, event=replace(report.event, skipped=False))
+    def _as_carried_out(self, reports: list[Report]) -> list[Report]:
+        if self.guards is None:
+            return reports
+        reports = [replace(x, event=self.guards.as_carried_out(x.event)) if x.event else x for x in reports]
+        self.guards.forget_before(min(report.step for report in reports))
+        return reports

@@ -11,6 +11,8 @@ from monitorkit.hooks import HOOKS, Hook
 
 def interrupt(engine: Engine, receiver: Receiver, error: BaseException) -> None:
     """Reports the open periods as far as they got, and leaves them open for a checkpoint that may follow."""
+    with suppress(Exception):
+        engine.end_turn()
     engine.flush()
     monitors = engine.table.monitors
     with plain_math(engine.sources.loop.device):

@@ -3,40 +3,12 @@
 from collections.abc import Collection, Sequence
 
 from monitorkit.engine.monitor import Monitor
-from monitorkit.hooks import Hook
 from monitorkit.messages import Messages
+from monitorkit.optimizers import held_by
 from monitorkit.plan.layers import current
-from monitorkit.reducers.base import Pending
 from monitorkit.sources.base import Sources
-from monitorkit.sources.parameters import held_by
 
 _AROUND_THE_STEP = ("on_after_backward", "on_before_optimizer_step")
-
-
-Readings = dict[Monitor, dict[str, Pending]]
-
-
-class LastBackward:
-    """A module may run several backwards. The reading to report is that of the last before an optimizer's step."""
-
-    def __init__(self, monitors: Sequence[Monitor]) -> None:
-        self._has_one_optimizer = all(not monitor.job.optimizer for monitor in monitors)
-        self._held: Readings = {}
-
-    def final(self, hook: Hook, optimizer: int | None, readings: Readings) -> Readings:
-        """Takes a hook's readings, and returns those that are final now. Those that no step followed are dropped."""
-        held = self._held
-        if hook.name == "on_after_backward":
-            held.update(readings)
-            return {}
-        if held and hook.name == "on_before_optimizer_step":
-            return {
-                monitor: held.pop(monitor) for monitor in list(held) if monitor.job.optimizer == optimizer
-            } | readings
-        if held and hook.name == "on_train_batch_end":
-            self._held = {}
-            return held | readings if self._has_one_optimizer else readings
-        return readings
 
 
 class ManualSchedule:

@@ -34,12 +34,14 @@ class Tick(NamedTuple):
         is_logged: False between the logged readings, of which only a firing is reported.
         is_repeat: The step has had a reading already.
         evidence: What the source had to say about it.
+        is_judged: False for one optimizer's share of a whole that another monitor's rule tests.
     """
 
     step: int
     is_logged: bool = True
     is_repeat: bool = False
     evidence: Evidence | None = None
+    is_judged: bool = True
 
 
 class Measurement(NamedTuple):
@@ -72,6 +74,7 @@ class Monitor:
         verdict: The rule's latest.
         owed: The optimizers that sat a due step out, each with whether that step was to be logged.
         is_late: The coming reading stands for a logged one that was missed.
+        is_follower: Its optimizer steps with an earlier one, whose monitor covers both.
     """
 
     def __init__(self, job: Job, period: str | int, is_early: bool, device: torch.device) -> None:
@@ -97,7 +100,7 @@ class Monitor:
 
         self.last_read: int | None = None
         self.owed: dict[int, bool] = {}
-        self.is_open = self.is_late = False
+        self.is_open = self.is_late = self.is_follower = False
         self.pooled: Results = {}
         self.verdict: Verdict | None = None
         self._sums: dict[Any, tuple[np.ndarray, np.ndarray]] = {}  # of the readings, and their number: `reduce: mean`
@@ -131,7 +134,7 @@ class Monitor:
         is_repeat = hook.in_training_batch and self.last_read == n
         self.last_read, self.is_open = n, self.period != "step"
         is_logged = hook.clock == "once" or self.is_late or self.schedule.is_logged(n)
-        return Tick(clock.step(hook), is_logged and not is_repeat, is_repeat, evidence)
+        return Tick(clock.step(hook), is_logged and not is_repeat, is_repeat, evidence, not self.is_follower)
 
     def measure(self, pending: dict[str, Pending], scale: Tensor | None) -> Measurement | None:
         """`None` for a reading that has gone into the open period. `scale` is that of the run's GradScaler."""
@@ -194,7 +197,7 @@ class Monitor:
         return self._report(_as_arrays(measurement.columns), measurement, tick) if measurement else []
 
     def _report(self, plain: Columns, measurement: Measurement, tick: Tick) -> list[Report]:
-        job, rule = self.job, self.rule
+        job, rule = self.job, self.rule if tick.is_judged else None
         columns, tensors = self._derive(plain)
         event = self._judge(rule, plain, columns, measurement, tick) if rule else None
         for key, history in self._histories.items():
@@ -206,9 +209,9 @@ class Monitor:
             unlogged = None if tick.is_repeat else partial(self._with_values, columns, {}, tick.step)
             return [Report(job, tick.step, job.groups, {}, {}, event, coverage, is_empty=True, unlogged=unlogged)]
         report = self._with_values(columns, tensors, tick.step)
-        if rule is None:
+        if self.rule is None:
             return [report]
-        count = Report(job, tick.step, (TOTAL,), {"fired": [rule.firings]}, is_count=True)
+        count = Report(job, tick.step, (TOTAL,), {"fired": [self.rule.firings]}, is_count=True)
         return [replace(report, event=event, coverage=coverage), count]
 
     def _with_values(self, columns: Columns, tensors: dict[str, dict[str, Tensor]], step: int) -> Report:

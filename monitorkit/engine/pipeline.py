@@ -1,9 +1,11 @@
 """A reading's way from the device to its reports: the other ranks, the guards, one copy, and the rest on the host."""
 
+import logging
 import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -49,6 +51,9 @@ class Receiver(Protocol):
 
     def note_silence(self, job: Job, text: str) -> None:
         """Is told that some of a job's layers gave nothing in its first reading."""
+
+    def note_caveat(self, text: str) -> None:
+        """Is told of something that whoever reads the run's values should know."""
 
     def note_interruption(self) -> None:
         """Is told that the reports which follow are of periods that an exception has cut short."""
@@ -138,9 +143,23 @@ class Pipeline:
             if not (alone and monitor.job.exchanged and monitor.pools_locally):
                 monitor.is_open = False
                 data = self._attempt(monitor, monitor.measure_period) if monitor.is_early else None
-                self._queued.append(
-                    _Task(monitor, Tick(step, evidence=self._evidence(monitor)), data, ends_period=True)
-                )
+                tick = Tick(step, evidence=self._evidence(monitor), is_judged=not monitor.is_follower)
+                self._queued.append(_Task(monitor, tick, data, ends_period=True))
+
+    def withdraw(self, monitors: Sequence[Monitor]) -> None:
+        """Keeps this step's values of these monitors from being logged, but for those on which a rule has fired."""
+        for index, task in enumerate(self._queued if monitors else ()):
+            if task.monitor in monitors and task.tick.step == self._clock.train_step:
+                reports = task.reports and [x if x.event else _without_values(x) for x in task.reports]
+                tick = task.tick._replace(is_logged=False, is_repeat=True)
+                self._queued[index] = task._replace(tick=tick, reports=reports)
+                label = task.monitor.job.label
+                text = f"Monitor {label} has no value at step {tick.step}: it had expected other optimizers to step."
+                self._messages.once(text, topic=(label, "withdrawn"), level=logging.INFO)
+
+    def take_over(self, earlier: "Pipeline") -> None:
+        """What a plan that was replaced within a step has read is delivered at the step's end, as ever."""
+        self._reports, self._events = earlier.flush(), earlier._events
 
     def _is_last(self, monitor: Monitor) -> bool:
         """A period need not wait for its end once it can have no further reading."""
@@ -161,9 +180,9 @@ class Pipeline:
                 scale = self._sources.loss_scale.current()
             data = [pending, scale if monitor.minds_overflow else None]
             task = _Task(monitor, tick, self._attempt(monitor, monitor.measure, *data) if monitor.is_early else data)
-            if monitor in self._decided_on_device:
+            if monitor in self._decided_on_device and tick.is_judged:
                 self._decide_on_device(task)
-            (urgent if self._is_urgent(monitor) else self._queued).append(task)
+            (urgent if tick.is_judged and self._is_urgent(monitor) else self._queued).append(task)
         if urgent:
             self._decide_on_host(urgent)
 
@@ -198,7 +217,7 @@ class Pipeline:
         for task, data in zip(tasks, download.result(), strict=True):
             monitor, reports = task.monitor, self._finish(task._replace(data=data))
             if monitor.changes_step and self._guards and monitor.verdict is not None:
-                self._guards.submit(monitor.job, monitor.verdict)
+                self._guards.submit(monitor.job, task.tick.step, monitor.verdict)
             self._queued.append(task._replace(data=None, reports=reports))
 
     def _decide_on_device(self, task: _Task) -> None:
@@ -207,7 +226,8 @@ class Pipeline:
         if any(queued.monitor is task.monitor for queued in self._queued):
             self._send()
         self._receive()
-        self._guards.submit(task.monitor.job, self._attempt(task.monitor, task.monitor.predict, task.data, task.tick))
+        verdict = self._attempt(task.monitor, task.monitor.predict, task.data, task.tick)
+        self._guards.submit(task.monitor.job, task.tick.step, verdict)
 
     def announce_events(self, next_update: int) -> None:
         events, self._events = self._events, []
@@ -224,9 +244,13 @@ class Pipeline:
 
     def flush(self) -> list[Report]:
         """All reports, waiting for the device if need be."""
+        self.land()
+        return self.end_step()
+
+    def land(self) -> None:
+        """Brings the monitors' state up to date with all readings."""
         self._send()
         self._receive()
-        return self.end_step()
 
     def _download(self, tasks: list[_Task], blocking: bool) -> Download:
         with self._waiting() if blocking else nullcontext():
@@ -301,6 +325,10 @@ class Pipeline:
                 saved.append(monitor)
         pooled = self._exchange.pool([(monitor.job, self._own_period(monitor)) for monitor in saved])
         return dict(zip(saved, pooled, strict=True))
+
+
+def _without_values(report: Report) -> Report:
+    return report if report.is_count else replace(report, columns={}, is_empty=True, unlogged=None)
 
 
 def _conclude(task: _Task) -> list[Report]:

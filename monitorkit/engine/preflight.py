@@ -9,13 +9,13 @@ from torch.optim import LBFGS
 
 from monitorkit.config.spec import Config, Options
 from monitorkit.distributed.planning import distribute
-from monitorkit.errors import ConfigError, Fault, abridge, in_bytes, plural
+from monitorkit.errors import ConfigError, Fault, MonitorError, abridge, in_bytes, plural
 from monitorkit.kernels.choice import why_not_triton
+from monitorkit.optimizers import held_by
 from monitorkit.plan.compile import compile_plan
 from monitorkit.plan.job import BLAME, Job, Plan, Read
 from monitorkit.plan.layers import Inventory, Layer
 from monitorkit.sources.base import Sources
-from monitorkit.sources.parameters import held_by
 from monitorkit.stats.distribution import BUCKETS
 
 MOST_SKETCHES = 8192  # 2 GiB
@@ -38,7 +38,7 @@ def checked_plan(
 ) -> tuple[Plan, list[Outlook]]:
     """The plan for a model, or one `ConfigError` with every fault, whether or not it took the model to see it."""
     faults = list(config.faults)
-    inventory = Inventory(sources.loop.model)
+    inventory = Inventory(sources.loop.model, sources.optimizers)
     sources.topology.adopt(inventory)
     plan = compile_plan(config.monitors, inventory, len(sources.optimizers), faults)
     plan.backend = config.options.backend
@@ -61,8 +61,14 @@ def checked_plan(
     if _chart_keys(outlooks).total() > config.options.max_keys:
         outlooks = _without_charted_digests(plan, outlooks, config.options)
     _check_keys(outlooks, config.options, faults)
+    if any(job.spec.source_info.is_weight_gradient for job in plan.jobs):
+        plan.remarks += sources.loop.remarks()
     if faults and is_strict:
         raise ConfigError.listing(faults)
+    for spec in config.monitors:
+        for fault in faults:
+            if spec.is_guard and fault.path == spec.path("then"):
+                raise MonitorError(f"{spec.name} cannot guard this run any longer: {fault.problem}.")
     plan.notes += map(str, faults)  # a run that is under way goes on with what is left
     return plan, outlooks
 

@@ -50,6 +50,7 @@ class Assessment(NamedTuple):
         skipped, clipped: The numbers of steps that guards acted on.
         state: `finished`, `interrupted`, or `None` for a run that is still going or was killed.
         gap: The step from which lines are missing from the record that this was read from.
+        caveats: Sentences on what some values cover, or on how they were read.
     """
 
     findings: list[Finding]
@@ -61,6 +62,7 @@ class Assessment(NamedTuple):
     clipped: int
     state: str | None
     gap: int | None
+    caveats: list[str]
 
     @property
     def is_blind(self) -> bool:
@@ -104,7 +106,7 @@ class Assessment(NamedTuple):
             how = "Not checked" if name in self.unchecked else "Checked only in part"
             by_reason.setdefault((how, reason), []).append(name)
         lines += [f"{how}: {', '.join(names)}, since {reason}." for (how, reason), names in by_reason.items()]
-        return lines or ["The presets doctor, guarded and stability have rules."]
+        return (lines or ["The presets doctor, guarded and stability have rules."]) + self.caveats
 
 
 def _span(tested: dict[str, Any] | None) -> str:

@@ -31,6 +31,7 @@ class Ledger:
         state, gap: As in `Assessment`.
         last_step: The latest that the run has reached.
         carried: Findings that were made elsewhere, such as before a resume. One of the same kind replaces each.
+        caveats: As in `Assessment`.
     """
 
     def __init__(self) -> None:
@@ -38,6 +39,7 @@ class Ledger:
         self.state: str | None = None
         self.gap: int | None = None
         self.carried: list[Finding] = []
+        self.caveats: list[str] = []
         self._firings: dict[str, list[Event]] = {}  # by kind
         self._clearings: dict[str, list[Event]] = {}  # by label, in the order of their steps
         self._coverage: dict[tuple[str, int], Coverage] = {}  # by label and first step: each plan counts anew
@@ -106,7 +108,8 @@ class Ledger:
             elif told.extent != "none":
                 unchecked[name] = blind[name] = told.reason
         findings = self._findings(verdicts, skipped)
-        return Assessment(findings, checked, unchecked, blind, tested, len(skipped), len(clipped), self.state, self.gap)
+        acts, caveats = (len(skipped), len(clipped)), list(dict.fromkeys(self.caveats))
+        return Assessment(findings, checked, unchecked, blind, tested, *acts, self.state, self.gap, caveats)
 
     def _findings(self, verdicts: Sequence[causes.Verdict], skipped: set[int]) -> list[Finding]:
         current = [verdict for verdict in verdicts if verdict["resumed_from"] is None]

@@ -13,7 +13,7 @@ def line_of(event: Event, text: str) -> Line:
         return {"type": CLEARED, "step": event.step, "monitor": event.monitor, "since": event.since}
     line: Line = {"type": "firing", "threshold": event.limit, "then": event.actions, "text": text}
     stored = ("step", "monitor", "stat", "group", "layer", "rank", "value", "firings", "kind", "severity", "since")
-    stored_too = ("places", "skipped", "level_changed", "exhausted")
+    stored_too = ("places", "skipped", "optimizers", "level_changed", "exhausted")
     return line | {name: getattr(event, name) for name in (*stored, *stored_too)}
 
 
@@ -49,5 +49,6 @@ def event_of(line: Line, name: str, monitor: words.Fields) -> Event:
         evidence=None if is_first_release else Evidence(value, line["text"], layer, fix=""),
         firings=line.get("firings") or 1,
         skipped=bool(line.get("skipped")),
+        optimizers=tuple(line.get("optimizers", ())),
         exhausted=exhausted,
     )

@@ -107,8 +107,9 @@ def sentence(event: Event, monitor: Fields) -> str:
     if event.since < event.step:
         parts.append(f"It was first seen at step {event.since}.")
     if event.skipped:
-        parts.append("The step was skipped.")
-    elif "clip" in event.actions:
+        whose = f" of {' and '.join(event.optimizers)}" if event.optimizers else ""
+        parts.append(f"The step{whose} was skipped.")
+    elif "clip" in event.actions and event.limit is not None:
         parts.append("The gradients were clipped.")
     # A hint about a threshold would misdiagnose a NaN.
     if event.limit is not None or all(when.get(field) is None for field in ("above", "below", "drift")):

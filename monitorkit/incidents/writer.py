@@ -107,7 +107,7 @@ class Writer:
     def _bad_state_of(self, name: str) -> list[str]:
         """The entries of the optimizer's state for a parameter that are not finite."""
         parameter, bad = tensors_of(self._loop.model).get(name), []
-        for optimizer in self._loop.optimizers():
+        for optimizer in self._loop.optimizers:
             for entry, value in getattr(optimizer, "state", {}).get(parameter, {}).items():
                 if isinstance(value, Tensor) and not local_part(value).isfinite().all():
                     bad.append(entry)
@@ -121,7 +121,7 @@ class Writer:
     def _facts(self, ring: list[dict[str, Any]], step: int) -> dict[str, float | None]:
         """The rate and scale of that step if the ring has them, else those of now."""
         scaler = self._loop.scaler
-        rates = [group.get("lr") for optimizer in self._loop.optimizers() for group in optimizer.param_groups]
+        rates = [group.get("lr") for optimizer in self._loop.optimizers for group in optimizer.param_groups]
         facts = {
             "lr": float(rates[0]) if rates and rates[0] is not None else None,
             "loss_scale": scaler.get_scale() if scaler is not None and scaler.is_enabled() else None,

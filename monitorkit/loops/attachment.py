@@ -1,7 +1,8 @@
 """The steps of a loop of one's own, told from its model's calls, `observe` and its optimizers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,23 +16,42 @@ from monitorkit.config.spec import Config
 from monitorkit.engine.checkpoint import check_version
 from monitorkit.errors import MonitorError
 from monitorkit.hooks import HOOKS
-from monitorkit.loops import wrappers
-from monitorkit.loops.own import OwnLoop
+from monitorkit.loops import leftovers
+from monitorkit.loops.own import AT_THE_STEP, OwnLoop
 from monitorkit.messages import Messages
-from monitorkit.patching import patched
 from monitorkit.session.session import Launch, Session
 from monitorkit.sinks.base import Sink
 from monitorkit.sinks.record import new_launch
 
 _NO_UPDATE = (
     "monitor.observe was not followed by an optimizer's step. Under accumulation, pass last=False but for the last "
-    "micro-batch. Where optimizers take turns, pass the one that is about to step. Give attach any scaler."
+    "micro-batch. Where optimizers take turns, pass the one that is about to step."
+)
+_UNNAMED_TURN = (
+    "An optimizer stepped again before the others had, so its gradients were read at its step, after any clipping. "
+    "Pass the one that is about to step: monitor.observe(loss, optimizer)."
 )
 
-_UNOBSERVED = (
-    "The optimizer stepped without monitor.observe(loss), which belongs after backward and before clipping. "
-    "The gradients and the loss of such steps are not read."
-)
+
+@dataclass
+class _Step:
+    """What has happened in the current step. Optimizers are given by their indices.
+
+    Attributes:
+        batch, loss: The latest.
+        announced: The optimizers that `observe` took to be about to step.
+        awaits_optimizer: None has stepped since the latest `observe`.
+        latecomer: An optimizer that is taking its first step, after the others have ended theirs.
+    """
+
+    batch: Any = None
+    loss: Tensor | None = None
+    has_run_forward: bool = False  # with gradients
+    is_observed: bool = False
+    announced: set[int] = field(default_factory=set)
+    stepped: set[int] = field(default_factory=set)
+    awaits_optimizer: bool = False
+    latecomer: Optimizer | None = None
 
 
 class Attachment:
@@ -42,41 +62,36 @@ class Attachment:
     """
 
     def __init__(self, config: Config, loop: OwnLoop, sinks: Sequence[Sink], root: Path) -> None:
+        self._is_closed = True  # until there is something to close
+        leftovers.close_abandoned()
         self._loop = loop
         self._messages = Messages(config.options.on_error)
-        self._scaler = loop.scaler if loop.scaler is not None and loop.scaler.is_enabled() else None
+        self._reads_gradients = any(spec.source_info.is_weight_gradient for spec in config.monitors)
         folders = [new_launch(root.absolute())]
         if loop.world_size > 1:
-            dist.broadcast_object_list(folders)
+            dist.broadcast_object_list(folders, device=loop.device)
         self._launch = Launch(folders[0], config.monitors)
         self._session = Session(config, loop, self._launch, sinks if loop.rank == 0 else [])
         self._has_started = self._is_in_epoch = self._is_in_step = self._is_closed = False
         self._starts_early = False  # the loop has been seen to go round the model's own call
-        self._has_run_forward = False  # with gradients, in this step
-        self._losses: list[Tensor] = []
-        self._batch: Any = None  # the step's latest, as is its loss
-        self._loss: Tensor | None = None
-        self._observed: list[Optimizer] = []
-        self._stepped: list[Optimizer] = []
-        self._stepping: Optimizer | None = None  # the one within whose own step this is
-        self._is_in_wrapper = False
-        self._until_stepped = ExitStack()
+        self._optimizers_known = 0  # their number when the last step ended
+        self._step = _Step()
+        leftovers.watch(self)
         with self._closing_on_error():
-            self._on("setup", "on_fit_start")
             self._listen(self._session.cleanup)
+            self._on("setup", "on_fit_start")
         loop.should_stop = config.options.dry_run
 
     def _listen(self, cleanup: ExitStack) -> None:
-        model = self._loop.given
-        hooks = [
-            compat.ModuleHook(model, compat.EagerHook(self._before_call), is_pre=True),
-            compat.ModuleHook(model, compat.EagerHook(self._after_call), is_pre=False, always_call=True),
-        ]
-        for hook in hooks:
-            hook.attach()
-            cleanup.callback(hook.detach)
-        for optimizer in self._loop.optimizers():
-            cleanup.enter_context(wrappers.step_hooks(optimizer, self._before_own_step, self._after_own_step))
+        for model in self._loop.given:
+            hooks = [
+                compat.ModuleHook(model, compat.EagerHook(self._before_call), is_pre=True),
+                compat.ModuleHook(model, compat.EagerHook(self._after_call), is_pre=False, always_call=True),
+            ]
+            for hook in hooks:
+                hook.attach()
+                cleanup.callback(hook.detach)
+        self._loop.listeners.update(before_step=self._before_step, after_step=self._after_step)
 
     @property
     def run_dir(self) -> Path:
@@ -96,9 +111,9 @@ class Attachment:
 
     def see(self, batch: Any) -> None:
         """Notes that a micro-batch is about to be run."""
-        if self._stepping in self._observed:
+        if self._session.follower.is_updating:
             return
-        self._batch = batch
+        self._step.batch = batch
         self._start_step()
         self._loop.tell("batch", batch)
         self._loop.batches_seen += 1
@@ -111,61 +126,75 @@ class Attachment:
             optimizer: The one that is about to step, where several take turns.
             last: False after a micro-batch that more will follow, to have the mean of their losses. Accelerate tells.
         """
-        due = self._loop.optimizers() if optimizer is None else [wrappers.inner_optimizer(optimizer)]
-        if due[0] not in self._loop.optimizers():
-            raise ValueError("observe got an optimizer that attach was not given")
-        if self._stepping in self._observed:
+        loop = self._loop
+        if self._session.follower.is_updating:
             return  # a closure that is evaluated again, as by LBFGS
-        self._loop.steps_together = optimizer is None
+        with self._closing_on_error():
+            if optimizer is not None and not self._is_closed:
+                self._session.follower.adopt(loop.unwrap(optimizer))
+        if optimizer is not None and not self._is_closed and loop.unwrap(optimizer) not in loop.optimizers:
+            raise ValueError("observe got an optimizer that holds none of the model's parameters")
         self._starts_early |= not self._is_in_step
-        if again := [x for x in due if x in self._observed]:
-            if not all(x in self._stepped for x in again):
-                self._messages.once(_NO_UPDATE)
+        self._end_step_if_repeated(self._about_to_step(optimizer))
+        self._start_step()
+        loop.has_observed = True
+        with self._closing_on_error():
+            loss = self._step.loss = None if loss is None else torch.as_tensor(loss)
+            self._session.on(HOOKS["on_before_backward"], (loss,))
+            if last and not loop.is_within_window():
+                self._read_gradients(self._about_to_step(optimizer))
+
+    def _about_to_step(self, optimizer: Any) -> list[int]:
+        """Those that `attach` was given step together unless one is named. Of any others, only their steps tell."""
+        optimizers = self._loop.optimizers
+        if optimizer is not None:
+            return [index for index, each in enumerate(optimizers) if each is self._loop.unwrap(optimizer)]
+        return list(range(len(optimizers))) if len(optimizers) <= max(len(self._loop.given_optimizers), 1) else []
+
+    def _end_step_if_repeated(self, due: list[int]) -> None:
+        step = self._step
+        again = step.announced.intersection(due) | step.stepped.intersection(due)
+        is_unanswered = not step.stepped.issuperset(again) if due else step.awaits_optimizer
+        if is_unanswered and self._loop.optimizers:
+            self._messages.once(_NO_UPDATE)
+        if again or is_unanswered:
+            self._end_step()
+
+    def _read_gradients(self, due: list[int]) -> None:
+        self._loop.about_to_step = due
+        self._step.announced.update(due)
+        self._step.is_observed = self._step.awaits_optimizer = True
+        self._on("on_after_backward")
+        for index in due:
+            self._session.on(HOOKS["on_before_optimizer_step"], (self._loop.optimizers[index],))
+        self._loop.about_to_step = ()
+
+    def _before_step(self, optimizer: Optimizer) -> None:
+        index, step = self._loop.optimizers.index(optimizer), self._step
+        is_newcomer = index >= self._optimizers_known > 0
+        if is_newcomer and not (step.has_run_forward or step.is_observed or step.stepped):
+            step.latecomer = optimizer  # on the gradients of the step that has ended
+            return
+        self._starts_early |= not self._is_in_step
+        if index in step.stepped:
+            if step.awaits_optimizer:
+                self._messages.once(_UNNAMED_TURN)
             self._end_step()
         self._start_step()
-        self._losses += [] if loss is None else [torch.as_tensor(loss).detach()]
-        if not last or wrappers.is_accumulating(self._loop.given_optimizers[0]):
-            return
-        losses, self._losses = self._losses, []
-        mean = torch.stack(losses).mean() if len(losses) > 1 or any(x.dim() for x in losses) else None
-        self._loss = mean if mean is not None else next(iter(losses), None)
-        with self._closing_on_error():
-            self._session.on(HOOKS["on_before_backward"], (self._loss,))
-            self._on("on_after_backward")
-            for each in due:
-                self._session.on(HOOKS["on_before_optimizer_step"], (each,))
-        self._await(due)
+        self._step.awaits_optimizer = False
+        if not (self._step.is_observed or self._step.stepped):
+            if self._reads_gradients:
+                self._session.note_caveat(AT_THE_STEP)
+            self._session.on(HOOKS["on_before_backward"], (None,))
 
-    def _await(self, optimizers: Sequence[Optimizer]) -> None:
-        """Optimizers' own hooks would miss a step that a guard or a GradScaler leaves out."""
-        scaler = self._scaler
-        if scaler is not None and not self._observed:
-            self._until_stepped.enter_context(patched(scaler, "update", self._then(scaler.update, None)))
-        for optimizer in optimizers if scaler is None else ():
-            self._until_stepped.enter_context(patched(optimizer, "step", self._then(optimizer.step, optimizer)))
-        for given in self._loop.given_optimizers:
-            wrappers.look_up_step(given)
-        self._observed += optimizers
-
-    def _then(self, method: Callable[..., Any], optimizer: Optimizer | None) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            self._is_in_wrapper = True
-            try:
-                result = method(*args, **kwargs)
-            except BaseException as error:
-                self.close(error)
-                raise
-            self._is_in_wrapper, self._stepping = False, None
-            self._note_stepped([optimizer] if optimizer else self._observed)
-            return result
-
-        return call
-
-    @torch.compiler.disable
-    def _note_stepped(self, optimizers: Sequence[Optimizer]) -> None:
-        self._stepped += optimizers
-        if len(set(self._stepped)) == len(self._loop.optimizers()):
-            self._end_step()
+    def _after_step(self, optimizer: Optimizer) -> None:
+        step, optimizers = self._step, self._loop.optimizers
+        if optimizer is step.latecomer:
+            step.latecomer, self._optimizers_known = None, len(optimizers)
+        elif self._is_in_step and optimizer in optimizers:
+            step.stepped.add(optimizers.index(optimizer))
+            if step.stepped.issuperset(range(len(optimizers))):
+                self._end_step()
 
     def end_epoch(self) -> None:
         """For `over: epoch`, the epoch hooks and the doctor. Without it the run is one epoch."""
@@ -193,30 +222,37 @@ class Attachment:
         return self._launch.channels.get(monitor, None)
 
     def close(self, error: BaseException | None = None) -> None:
+        """Ends the run and prints its verdict. If nothing calls this, the end of the process does."""
         if self._is_closed:
             return
         self._is_closed, self._loop.has_failed = True, error is not None
-        self._until_stepped.close()
         try:
             if error is not None:
                 self._session.on(HOOKS["on_exception"], (error,))
                 return
-            if self._observed:
+            if self._step.is_observed or self._step.stepped:
                 self._end_step()
             elif self._is_in_step and not self._loop.steps_done:
-                self._messages.once("No step was monitored: call monitor.observe(loss) after each step's backward.")
+                self._messages.once("No step was monitored: no optimizer stepped on this model's parameters.")
             self.end_epoch()
             self._on(*["on_train_end"] * self._has_started, "on_fit_end", "teardown")
         finally:
             self._session.close()
-            for given in self._loop.given_optimizers:
-                wrappers.look_up_step(given)
+
+    def close_alone(self, error: BaseException | None = None) -> None:
+        """As `close`, at a moment when the other ranks may be elsewhere."""
+        self._loop.is_alone = self._loop.world_size > 1
+        self.close(error)
 
     def __enter__(self) -> "Attachment":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close(error)
+
+    def __del__(self) -> None:
+        if not self._is_closed:
+            leftovers.ABANDONED.append(self)
 
     @contextmanager
     def _closing_on_error(self) -> Iterator[None]:
@@ -226,36 +262,20 @@ class Attachment:
             self.close(error)
             raise
 
-    @torch.compiler.disable
-    def _before_own_step(self, optimizer: Optimizer, *_: object) -> None:
-        if self._stepping is optimizer and optimizer in self._observed:  # a guard left its last step half-way
-            self._note_stepped([optimizer])
-        self._stepping = optimizer
-
-    @torch.compiler.disable
-    def _after_own_step(self, optimizer: Optimizer, *_: object) -> None:
-        self._stepping = None
-        if optimizer not in self._observed:
-            self._messages.once(_UNOBSERVED)
-            if self._is_in_step and not self._observed:
-                self._end_step()
-        elif not self._is_in_wrapper and self._scaler is None:  # it was called before `observe`, or bound before
-            self._note_stepped([optimizer])
-
     def _on(self, *hooks: str) -> None:
         for hook in hooks:
             self._session.on(HOOKS[hook], ())
 
     def _before_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         loop = self._loop
-        if module is not loop.given or loop.is_replaying:
+        if module not in loop.given or loop.is_replaying:
             return
         if compat.in_backward():
-            loop.is_in_deferred_forward = not self._has_run_forward
+            loop.is_in_deferred_forward = not self._step.has_run_forward
             return
         loop.is_in_inference = not torch.is_grad_enabled()
         if not loop.is_in_inference:
-            self._has_run_forward = True
+            loop.called, loop.forwards, self._step.has_run_forward = module, loop.forwards + 1, True
             if not loop.reruns_loss:
                 self.see(dict(enumerate(args)) | kwargs)
 
@@ -274,18 +294,16 @@ class Attachment:
         self._on(*["on_train_start"] * (not self._has_started), *["on_train_epoch_start"] * (not self._is_in_epoch))
         self._has_started = self._is_in_epoch = self._is_in_step = True
         self._loop.listeners.pop("batch", None)
-        self._session.on(HOOKS["on_train_batch_start"], (self._batch, self._loop.batches_seen))
+        self._session.on(HOOKS["on_train_batch_start"], (self._step.batch, self._loop.batches_seen))
 
     def _end_step(self) -> None:
-        self._until_stepped.close()
-        self._is_in_step, self._observed, self._stepped = False, [], []
-        self._has_run_forward = False
-        outputs = None if self._loss is None else {"loss": self._loss}
-        batch, self._batch, self._loss = self._batch, None, None
+        loop, step = self._loop, self._step
+        self._is_in_step, self._step, self._optimizers_known = False, _Step(), len(loop.optimizers)
+        outputs = None if step.loss is None else {"loss": step.loss}
         with self._closing_on_error():
-            self._loop.tell("optimization")
-            self._session.on(HOOKS["on_train_batch_end"], (outputs, batch, max(self._loop.batches_seen - 1, 0)))
-        self._loop.steps_done += 1
-        self._loop.tell("fetch")
-        if self._starts_early and not (self._is_closed or self._loop.should_stop):
+            loop.tell("optimization")
+            self._session.on(HOOKS["on_train_batch_end"], (outputs, step.batch, max(loop.batches_seen - 1, 0)))
+        loop.steps_done += 1
+        loop.tell("fetch")
+        if self._starts_early and not (self._is_closed or loop.should_stop):
             self._start_step()

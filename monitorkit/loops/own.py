@@ -1,6 +1,6 @@
 """A loop that the user writes, as the engine sees it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -8,8 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from monitorkit import compat
 from monitorkit.devices import CPU
 from monitorkit.distributed.topology import TENSOR_PARALLEL, is_dtensor
 from monitorkit.loop import Loop, Rerun
@@ -17,16 +19,22 @@ from monitorkit.loops import wrappers
 
 Listener = Callable[..., None]
 
+AT_THE_STEP = "Without monitor.observe(loss), gradients are read at the optimizer's step, after any clipping."
+
 
 class OwnLoop(Loop):
     """It knows only what its `Attachment` tells it.
 
+    Args:
+        models: By their names, which begin those of their layers if there are several.
+
     Attributes:
-        given: The model as the user calls it, in its wrappers.
+        given, called: The models as the user calls them, in their wrappers, and the one that was called last.
         compute_loss: The user's function from a batch to its loss. Without one, a batch is the model's arguments.
         is_in_deferred_forward: The model is being called within backward, and this step has not called it with
             gradients before. Gradient caching does so, to fit a contrastive loss's large batch.
-        listeners: What the engine has asked to be told: of each `batch`, `fetch` and `optimization`.
+        is_alone: It is being closed where the other ranks cannot be counted on.
+        listeners: Who is told of each `batch`, `fetch`, `optimization`, `before_step` and `after_step`.
     """
 
     is_running = is_told_late = True
@@ -38,32 +46,78 @@ class OwnLoop(Loop):
     )
 
     def __init__(
-        self, model: nn.Module, optimizers: Sequence[Any], scaler: Any, compute_loss: Callable[[Any], Any] | None
+        self,
+        models: Mapping[str, nn.Module],
+        optimizers: Sequence[Any],
+        scaler: Any,
+        compute_loss: Callable[[Any], Any] | None,
     ) -> None:
-        super().__init__(wrappers.inner_model(model))
-        self.given, self.given_optimizers, self.compute_loss = model, optimizers, compute_loss
+        self._inner = {name: wrappers.inner_model(model) for name, model in models.items()}
+        super().__init__(nn.ModuleDict(self._inner) if len(models) > 1 else next(iter(self._inner.values())))
+        self.given, self.given_optimizers, self.compute_loss = list(models.values()), optimizers, compute_loss
+        self.called = self.given[0]
         self.reruns_loss = compute_loss is not None
-        self.scaler = scaler or wrappers.scaler_of(optimizers[0])
-        self.device = next((parameter.device for parameter in model.parameters()), CPU)
+        self._wrappers: dict[Optimizer, Any] = {}  # a framework's, by the optimizer within
+        self._declared = list(map(self.unwrap, optimizers))
+        self._given_scaler = scaler or next(map(wrappers.scaler_of, optimizers), None)
+        # A GradScaler is seen whenever it scales a loss, and counts only then.
+        self.scaler = None if isinstance(self._given_scaler, GradScaler) else self._given_scaler
         if dist.is_available() and dist.is_initialized():
             self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
-        if any(wrappers.is_a(module, "DeepSpeedEngine") for module in nn.Module.modules(model)):
+        self.device = _compute_device(self.model, self.world_size)
+        modules = (module for model in self.given for module in nn.Module.modules(model))
+        if any(wrappers.is_a(module, "DeepSpeedEngine") for module in modules):
             self.owns_gradients = "DeepSpeed"
-        self._optimizers = list(map(wrappers.inner_optimizer, optimizers))
+        self._replicas = [ddp for ddp in map(wrappers.ddp_within, self.given) if ddp is not None]
         self.steps_done = self.epochs_done = self.batches_seen = 0
-        self.should_stop = self.has_failed = self.is_in_inference = self.is_replaying = False
-        self.is_in_deferred_forward = False
+        self.should_stop = self.has_failed = self.is_alone = self.is_in_inference = False
+        self.is_in_deferred_forward = self.has_observed = False
         self.listeners: dict[str, Listener] = {}
 
     @property
     def is_evaluating(self) -> bool:  # type: ignore[override]
-        return self.is_in_inference or not (self.model.training or torch.is_grad_enabled())
+        if self.is_in_inference:
+            return True
+        return not (torch.is_grad_enabled() or any(model.training for model in self._inner.values()))
 
     def is_recomputing(self) -> bool:
         return super().is_recomputing() and not self.is_in_deferred_forward
 
-    def optimizers(self) -> Sequence[Optimizer]:
-        return self._optimizers
+    def declared_optimizers(self) -> Sequence[Optimizer]:
+        return self._declared
+
+    def declared_scaler(self) -> Any:
+        return self._given_scaler
+
+    def unwrap(self, optimizer: Any) -> Optimizer:
+        inner = wrappers.inner_optimizer(optimizer)
+        if inner is not optimizer:
+            self._wrappers[inner] = optimizer
+        return inner
+
+    def note_new_step(self, optimizer: Optimizer) -> None:
+        wrappers.look_up_step(self._wrappers.get(optimizer))
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        self.tell("before_step", optimizer)
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        self.tell("after_step", optimizer)
+
+    def is_within_window(self) -> bool:
+        """Whether Accelerate will accumulate further micro-batches."""
+        return any(map(wrappers.is_accumulating, self._wrappers.values()))
+
+    def is_uneven(self) -> bool:
+        return any(map(compat.has_entered_join, self._replicas))
+
+    def remarks(self) -> Sequence[str]:
+        return [AT_THE_STEP]
+
+    def why_no_loss(self) -> str:
+        return (
+            "monitor.observe was given no loss" if self.has_observed else "the loop does not call monitor.observe(loss)"
+        )
 
     def sharding(self) -> tuple[nn.Module, Any]:
         weights: Iterator[Any] = filter(is_dtensor, self.model.parameters())
@@ -77,7 +131,7 @@ class OwnLoop(Loop):
         return self.epochs_done
 
     def is_interrupted(self) -> bool:
-        return self.has_failed
+        return self.has_failed or self.is_alone
 
     def stop(self) -> None:
         self.should_stop = True
@@ -87,16 +141,13 @@ class OwnLoop(Loop):
         precision: Any = nullcontext
         if torch.is_autocast_enabled(device):
             precision = partial(torch.autocast, device, torch.get_autocast_dtype(device))
-        return Rerun(partial(self.quietly, self.compute_loss or self._call_model), precision, self.batches_seen)
-
-    def _call_model(self, arguments: dict[int | str, Any]) -> Any:
-        args = [value for key, value in arguments.items() if isinstance(key, int)]
-        return self.given(*args, **{key: value for key, value in arguments.items() if isinstance(key, str)})
+        forward = self.compute_loss or partial(_call, self.called)
+        return Rerun(partial(self.quietly, forward), precision, self.batches_seen)
 
     def quietly(self, forward: Callable[[Any], Any], batch: Any) -> Any:
         self.is_replaying = True
         try:
-            with wrappers.unwrapped(self.given):
+            with wrappers.unwrapped(*self.given):
                 return forward(batch)
         finally:
             self.is_replaying = False
@@ -121,3 +172,19 @@ class OwnLoop(Loop):
 
     def forward_batches(self, stage: str | None, batch: Any, listener: Callable[[Any], None]) -> None:
         self.listeners["batch"] = listener
+
+
+def _call(model: nn.Module, arguments: dict[int | str, Any]) -> Any:
+    args = [value for key, value in arguments.items() if isinstance(key, int)]
+    return model(*args, **{key: value for key, value in arguments.items() if isinstance(key, str)})
+
+
+def _compute_device(model: nn.Module, world_size: int) -> torch.device:
+    """Under FSDP's offload the weights rest on the CPU, for which an NCCL group has no collectives."""
+    weight: Any = next(model.parameters(), None)
+    device = CPU if weight is None else weight.device
+    if device.type != "cpu" or world_size == 1:
+        return device
+    served = [entry.partition(":")[0] for entry in dist.get_backend_config().split(",")]
+    kind = weight.device_mesh.device_type if is_dtensor(weight) else "cpu" if "cpu" in served else served[0]
+    return CPU if kind == "cpu" else torch.device(kind, torch.get_device_module(kind).current_device())

@@ -42,7 +42,7 @@ class TrainerLoop(Loop):
         self.stage = "train" if trainer.state.fn == "fit" else next(x for x in STAGES if trainer.state.fn == x)
         self.device = trainer.strategy.root_device
         self.rank, self.world_size = trainer.global_rank, trainer.world_size
-        self.scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self.scaler = self.declared_scaler()
         self.owns_gradients = "DeepSpeed" if is_a(trainer.strategy, "DeepSpeedStrategy") else None
         self._minimums: tuple[int | None, int | None] | None = None
         self._patches = ExitStack()
@@ -52,8 +52,14 @@ class TrainerLoop(Loop):
     def is_manual(self) -> bool:  # type: ignore[override]
         return not self._module.automatic_optimization
 
-    def optimizers(self) -> Sequence[Optimizer]:
+    def declared_optimizers(self) -> Sequence[Optimizer]:
         return self._trainer.optimizers if self.stage == "train" else ()
+
+    def declared_scaler(self) -> Any:
+        return getattr(self._trainer.precision_plugin, "scaler", None)
+
+    def unwrap(self, optimizer: Any) -> Optimizer:
+        return optimizer.optimizer if is_a(optimizer, "LightningOptimizer") else optimizer
 
     def wrappers_of(self, optimizer: Optimizer) -> Sequence[object]:
         return [x for x in self._trainer.strategy._lightning_optimizers if x.optimizer is optimizer]

@@ -58,7 +58,6 @@ class TransformersCallback(TrainerCallback):
         self._trainer = trainer
         self._monitor: Attachment | None = None
         self._patches = ExitStack()
-        self._losses: list[Tensor] = []
         self._is_within_trainer = False
 
     @classmethod
@@ -84,7 +83,6 @@ class TransformersCallback(TrainerCallback):
         if checkpoint and (file := Path(checkpoint, STATE_FILE)).is_file():
             monitor.load_state_dict(torch.load(file, weights_only=True))
         loop.steps_done, loop.epochs_done = state.global_step, int(state.epoch or 0)
-        self._losses = []
 
         watched = partial(self._training_step, monitor, loop, trainer.training_step)
         self._patches.enter_context(patched(trainer, "training_step", watched))
@@ -145,11 +143,7 @@ class TransformersCallback(TrainerCallback):
         loop.items_in_batch = args[0] if args else kwargs.get("num_items_in_batch")
         monitor.see(inputs)
         loss = step(model, inputs, *args, **kwargs)
-        self._losses.append(loss)
-        if loop.trainer.accelerator.sync_gradients:
-            # Each is already its micro-batch's share of the step's loss.
-            losses, self._losses = self._losses, []
-            monitor.observe(torch.stack(losses).sum() if losses[1:] else loss)
+        monitor.observe(loss, last=loop.trainer.accelerator.sync_gradients)
         return loss
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -197,11 +191,16 @@ def _attached(config: Config, loop: OwnLoop, output_dir: Path) -> Attachment:
 class _TrainerLoop(OwnLoop):
     """One call of a Trainer's `train`."""
 
+    sums_losses = True
+
     def __init__(self, trainer: Any) -> None:
-        super().__init__(trainer.model_wrapped, [trainer.optimizer], None, None)
+        super().__init__({"model": trainer.model_wrapped}, [trainer.optimizer], None, None)
         self.trainer = trainer
         self.reruns_loss = True
         self.items_in_batch: Any = None
+
+    def remarks(self) -> Sequence[str]:
+        return ()
 
     def steps_in_run(self) -> float:
         return self.trainer.state.max_steps
@@ -218,6 +217,6 @@ class _TrainerLoop(OwnLoop):
 
         def forward(batch: Any) -> Any:
             with trainer.compute_loss_context_manager():
-                return trainer.compute_loss(self.given, trainer._prepare_inputs(batch), num_items_in_batch=items)
+                return trainer.compute_loss(self.called, trainer._prepare_inputs(batch), num_items_in_batch=items)
 
         return Rerun(partial(self.quietly, forward), trainer.accelerator.autocast, self.batches_seen, (trainer,))

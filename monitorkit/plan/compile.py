@@ -12,13 +12,17 @@ from monitorkit.catalog import ROLES, find_source
 from monitorkit.config.expression import Term, UserStat
 from monitorkit.config.spec import KEYED_LISTS, MonitorSpec
 from monitorkit.config.values import EndlessSearch, search
-from monitorkit.errors import Fault, abridge, suggest
+from monitorkit.errors import Fault, abridge, left_out_by, suggest
 from monitorkit.hooks import HOOKS
+from monitorkit.optimizers import epsilons, held_by
 from monitorkit.plan.job import BLAME, Job, Plan, Probe, Read, read_key, reducer_kind
 from monitorkit.plan.layers import TOTAL, Inventory, Layer, group, select
 from monitorkit.plan.roles import type_names
 from monitorkit.stats.catalog import STATS, Remark, Stat, size_degree
 from monitorkit.stats.summary import reveals_nonfinite
+
+# Some recipes give each tensor a group of its own.
+_MOST_PARAM_GROUPS = 100
 
 
 def compile_plan(specs: Sequence[MonitorSpec], inventory: Inventory, optimizers: int, faults: list[Fault]) -> Plan:
@@ -43,7 +47,13 @@ def _add_monitor(plan: Plan, spec: MonitorSpec, inventory: Inventory, optimizers
         except ValueError as error:
             faults.append(Fault(spec.path("slice_dim"), spec.slice_dim, str(error)))
             return
+    if selected and inventory.optimizers and _needs_epsilon(spec):
+        selected = _with_epsilon(plan, spec, selected, inventory)
+        if not selected:
+            return
     groups, clashes = group(selected, spec.group_by)
+    if spec.source_info.layers == "whole" and "param_group" in spec.group_by:
+        groups |= _param_groups(plan, spec, inventory)
     misses = list(_idle_patterns(spec, layers)) or ([] if groups else [_why_nothing_matched(spec, layers)])
     if not spec.optional:
         faults += misses
@@ -61,6 +71,32 @@ def _add_monitor(plan: Plan, spec: MonitorSpec, inventory: Inventory, optimizers
         if spec.changes_step and spec.every > 1:
             plan.notes.append(f"{spec.name} looks at one step in {spec.every}; the others go unguarded")
     plan.jobs += jobs_for(spec, groups, inventory, optimizers)
+
+
+def _needs_epsilon(spec: MonitorSpec) -> bool:
+    return all(any(term.stat.name == "eps" for term in stat.terms) for stat in spec.stats)
+
+
+def _with_epsilon(
+    plan: Plan, spec: MonitorSpec, selected: list[tuple[Layer, str]], inventory: Inventory
+) -> list[tuple[Layer, str]]:
+    """Less the parameters of optimizers such as Muon, which would otherwise be measured against another's epsilon."""
+    others = held_by(*inventory.optimizers) - epsilons(inventory.optimizers).keys()
+    left_out = [layer.name for layer, _ in selected if id(layer.original) in others]
+    kept = [(layer, alias) for layer, alias in selected if id(layer.original) not in others]
+    if not any(layer.param_group for layer, _ in kept) and left_out:
+        plan.inapplicable[spec.name] = "the optimizer has no `eps` like Adam's"
+        return []
+    if left_out:
+        plan.caveats.append(left_out_by(spec.name, left_out, "their optimizer has no `eps` like Adam's"))
+    return kept
+
+
+def _param_groups(plan: Plan, spec: MonitorSpec, inventory: Inventory) -> dict[str, list[Layer]]:
+    layers = list(inventory.param_groups.values())
+    if len(layers) > _MOST_PARAM_GROUPS:
+        plan.caveats.append(f"{spec.name} has the first {_MOST_PARAM_GROUPS} of {len(layers):,} parameter groups.")
+    return {layer.name: [layer] for layer in layers[:_MOST_PARAM_GROUPS]}
 
 
 def _parts(spec: MonitorSpec) -> Iterator[MonitorSpec]:
@@ -178,7 +214,7 @@ def _members(
     """The layers of each group, for one of the sources that the monitor reads."""
     kind = find_source(source).layers
     if kind == "whole":
-        return (tuple(inventory.whole),) * len(groups)
+        return tuple((inventory.param_groups.get(name, inventory.whole[0]),) for name in groups)
     if kind != spec.source_info.layers:
         groups = _across_kinds(spec, groups, inventory.of_kind(kind))
     return tuple(map(tuple, groups.values()))

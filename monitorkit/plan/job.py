@@ -146,6 +146,7 @@ class Plan:
     Attributes:
         notes: What the user should know about the plan, though it can run.
         remarks: The same, where it is no cause for a warning.
+        caveats: The same, where whoever reads the values should know it too.
         buffers: What a skipped step has to put back.
         idle: The monitors whose stages this call of the Trainer does not run.
         inapplicable: The optional monitors that match nothing in this model, each with the reason.
@@ -155,6 +156,7 @@ class Plan:
     jobs: list[Job] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
     backend: str = "torch"
     buffers: list[Layer] = field(default_factory=list)
     idle: list[str] = field(default_factory=list)

@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from monitorkit import compat
 from monitorkit.config.spec import MonitorSpec
 from monitorkit.config.values import search
+from monitorkit.optimizers import Optimizers
 from monitorkit.plan.roles import FINDERS, channels_first_ranks, is_fused_experts, is_leaf, type_names
 
 ROOT = "root"
@@ -21,6 +22,7 @@ _ORDINARY = frozenset({nn.Parameter, Tensor})
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _WRAPPERS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 TOTAL = "total"
+_ONLY_GROUP = "opt0.group0"
 
 MOST_SLICES = 4096
 _EXPERT = re.compile(
@@ -44,6 +46,7 @@ class Layer:
         original: The parameter as it was found, for when pruning or a parametrisation has moved it to another name.
         pinned: The tensor to read in place of whatever the owner holds at the moment.
         whole_shape: The shape of a parameter that sharding has flattened.
+        param_group: The name of the optimizer's group that holds a parameter, such as `opt0.group1`.
         cut: For a slice, the layer that it is cut from, the axis and the index. Its `tensor` is that layer's.
     """
 
@@ -55,6 +58,7 @@ class Layer:
     original: Tensor | None = None
     pinned: Tensor | None = None
     whole_shape: Sequence[int] | None = None
+    param_group: str | None = None
     cut: "tuple[Layer, int, int] | None" = None
 
     @property
@@ -100,16 +104,33 @@ def current(layers: Sequence[Layer]) -> list[Tensor | None]:
 
 
 class Inventory:
-    """Everything in a model that monitors can select, in model order, with shared tensors listed once."""
+    """Everything in a model that monitors can select, in model order, with shared tensors listed once.
 
-    def __init__(self, model: nn.Module) -> None:
+    Args:
+        optimizers: Without any, as in a plan for a model alone, all parameters count as one group of one optimizer.
+    """
+
+    def __init__(self, model: nn.Module, optimizers: Optimizers | None = None) -> None:
+        self.optimizers = optimizers or Optimizers()
         self._modules = [(clean_name(name), module) for name, module in model.named_modules(remove_duplicate=False)]
         self.whole = [Layer(ROOT, model, "", {ROOT: model})]
         self._slices: dict[tuple[Layer, int], list[Layer]] = {}
 
     @cached_property
     def parameter(self) -> list[Layer]:
-        return self._tensors("named_parameters")
+        layers = self._tensors("named_parameters")
+        holders: dict[int, str] = {}
+        for name, group in reversed(list(self.optimizers.param_groups())):  # of two that hold one, the first counts
+            holders.update(dict.fromkeys(map(id, group["params"]), name))
+        for layer in layers:
+            layer.param_group = holders.get(id(layer.original)) if self.optimizers else _ONLY_GROUP
+        return layers
+
+    @cached_property
+    def param_groups(self) -> dict[str, Layer]:
+        """Each as a layer, for the facts that a group has as a whole."""
+        names = [name for name, _ in self.optimizers.param_groups()] or [_ONLY_GROUP]
+        return {name: replace(self.whole[0], name=name, param_group=name) for name in names}
 
     @cached_property
     def buffer(self) -> list[Layer]:
@@ -226,6 +247,10 @@ def group_name(grouping: str | re.Pattern[str], layer: Layer, alias: str) -> str
         if not (match := _EXPERT.match(f"{alias}{'' if layer.attribute else '.'}")):
             return None
         name = f"{match['experts']}.{match['index'] or match['slice']}"
+    elif grouping in ("optimizer", "param_group"):
+        return layer.param_group and (
+            layer.param_group.partition(".")[0] if grouping == "optimizer" else layer.param_group
+        )
     elif grouping == "tensor":
         name = alias
     elif grouping == "block" and (match := _BLOCK.match(alias)):

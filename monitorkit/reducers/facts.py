@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from monitorkit.devices import move, upload
+from monitorkit.optimizers import epsilons, held_by
 from monitorkit.plan.job import Read
 from monitorkit.plan.layers import Layer, current
 from monitorkit.reducers.base import Pending, Reducer
 from monitorkit.sources.base import Average, Number
-from monitorkit.sources.parameters import held_by
 from monitorkit.stats.summary import Summary, combine
 
 Label = str | bool | None
@@ -29,16 +29,18 @@ class Numbers(Reducer):
 
     def pull(self, hook: str) -> None:
         self._numbers = self.source.numbers(self.fields, self.probe, hook)
-        for optimizer in self.source.optimizers if "eps" in self.fields else ():
-            for group in optimizer.param_groups:
-                if isinstance(group.get("eps"), float | int):
-                    self._epsilons |= dict.fromkeys(map(id, group["params"]), group["eps"])
+        if "eps" in self.fields:
+            self._epsilons = epsilons(self.source.optimizers)
 
     def pending(self, read: Read, invalid: frozenset[int]) -> Pending:
         facts: dict[str, Any] = {fact: self._numbers.get(fact) for fact in read.fields if fact != "count"}
+        for fact, number in facts.items():
+            if isinstance(number, dict):  # by the layer's name
+                by_group = [number.get(group[0].name) for group in read.groups]
+                facts[fact] = by_group if len(by_group) > 1 else by_group[0]
         if "eps" in facts:
             eps = dict(zip(self.layers, map(self._epsilons.get, map(id, current(self.layers))), strict=True))
-            facts["eps"] = tuple(max([eps[x] or 0.0 for x in group], default=0.0) for group in self.groups[read])
+            facts["eps"] = [max(filter(None, map(eps.get, group)), default=None) for group in self.groups[read]]
         return Pending(facts, partial(_finish_numbers, len(read.groups)))
 
     @staticmethod
@@ -54,10 +56,17 @@ def _finish_numbers(groups: int, facts: dict[str, Any], device: torch.device) ->
         if isinstance(number, Tensor | Average):
             mean = _mean(Average([number]) if isinstance(number, Tensor) else number, device).expand(groups)
             count = torch.ones_like(mean)
-        elif isinstance(number, tuple):  # one for each group, and zero for none
-            count, mean = upload([[value > 0 for value in number], number], device).unbind()
         else:
-            count, mean = upload([[number is not None] * groups, [number or 0.0] * groups], device).unbind()
+            numbers = number if isinstance(number, list) else [number] * groups
+            on_host = [0.0 if x is None or isinstance(x, Tensor) else x for x in numbers]
+            count, mean = upload([[x is not None for x in numbers], on_host], device).unbind()
+            if any(isinstance(x, Tensor) for x in numbers):
+                mean = torch.cat(
+                    [
+                        _mean(Average([x if isinstance(x, Tensor) else y]), device)
+                        for x, y in zip(numbers, mean, strict=True)
+                    ]
+                )
         summaries[fact] = {"count": count, "mean": mean}
     return summaries
 

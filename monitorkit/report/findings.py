@@ -66,6 +66,8 @@ class LedgerReader:
                     ledger.add_unchecked(Unchecked(name, reason, line["extent"]))
                 else:
                     self._earlier.reasons[name] = reason
+            case OtherLine(line={"type": "caveat", "text": str(text)}):
+                ledger.caveats.append(text)
             case OtherLine(line={"type": "end", "state": str(state)}):
                 ledger.state = state
 

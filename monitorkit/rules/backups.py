@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from monitorkit import compat
 from monitorkit.devices import alike, move
 from monitorkit.distributed.topology import is_dtensor, local_part
+from monitorkit.optimizers import parameters_of
 from monitorkit.plan.layers import Layer, Layers
 
 _Form = tuple[torch.Size, torch.dtype, torch.device]
@@ -18,7 +19,7 @@ _Form = tuple[torch.Size, torch.dtype, torch.device]
 
 def weights_of(optimizer: Optimizer) -> list[Tensor]:
     """This rank's part of each parameter that the optimizer holds."""
-    return local_parts(p for group in optimizer.param_groups for p in group["params"])
+    return local_parts(parameters_of(optimizer))
 
 
 def local_parts(parameters: Iterable[Tensor]) -> list[Tensor]:
@@ -56,6 +57,9 @@ class BufferBackup:
     def save(self) -> None:
         self._saved = []
         self._add(self._layers)
+
+    def take_over(self, earlier: "BufferBackup") -> None:
+        self._saved = earlier._saved
 
     def _add(self, layers: Layers) -> None:
         tensors = [x if x is None or _is_plain(x) else None for x in layers.tensors()]

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from monitorkit import compat
 from monitorkit.devices import move
 from monitorkit.errors import MonitorError
-from monitorkit.patching import as_step_of, patched
+from monitorkit.patching import patched, patched_step
 from monitorkit.rules.backups import weights_of
 
 # The names under which sharpness-aware optimizers offer the two halves of their step.
@@ -36,21 +36,24 @@ class Gate:
 
     Args:
         wrappers: Objects that stand for the optimizer in the user's code, and have its class's methods.
-        on_skip: Is told of each step that was left, and whether the weights are as they were before it.
         may_skip: Without it, the gate only tells of the steps by asking.
+        on_skip: Is told of each step that was left, and whether the weights are as they were before it.
+        on_end: Is told when a step is over, and whether it returned or raised.
     """
 
     def __init__(
         self,
         optimizer: Optimizer,
         wrappers: Sequence[object],
+        may_skip: bool,
         verdict: Callable[[], Tensor | bool],
         on_skip: Callable[[bool], None],
-        may_skip: bool,
+        on_end: Callable[[bool], None],
     ) -> None:
         self._optimizer = optimizer
         self._verdict = verdict
         self._on_skip = on_skip
+        self._on_end = on_end
         self._may_skip = may_skip
         self._patches = ExitStack()
         self._is_inside = self._is_dropped = False
@@ -58,9 +61,10 @@ class Gate:
         self._backup: list[Tensor] | None = None
         self._evaluates_twice = False
         self._is_known = type(optimizer).step.__module__.startswith("torch.")
-        self._patches.enter_context(patched(optimizer, "step", self._gated_step(optimizer.step)))
-        if may_skip and compat.takes_step_hooks(optimizer):
+        self._patches.enter_context(patched_step(optimizer, self._gated_step(optimizer.step)))
+        if compat.takes_step_hooks(optimizer):
             self._patches.enter_context(optimizer.register_step_pre_hook(self._before_any_step))
+            self._patches.enter_context(optimizer.register_step_post_hook(self._after_any_step))
         for first, second in (names for names in _HALVES if hasattr(optimizer, names[0])):
             self._evaluates_twice = True
             for holder in (optimizer, *wrappers):
@@ -69,29 +73,31 @@ class Gate:
                     self._patches.enter_context(patched(holder, name, half))
 
     def _gated_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        def gated(optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        def gated(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
             if self._is_inside:
-                return step(**kwargs) if closure is None else step(closure=closure, **kwargs)
+                return step(*args, **kwargs)
             scaler_flag = vars(optimizer).get("found_inf")
             self._begin()
-            self._is_inside = True
+            self._is_inside, has_returned = True, False
             try:
-                if closure is None:
-                    self._decide(None)
-                    loss = step(**kwargs)
+                if wrapped := _with_closure_through(self._decide, args, kwargs):
+                    args, kwargs = wrapped
                 else:
-                    loss = step(closure=lambda: self._decide(closure()), **kwargs)
-                self._is_known = True
+                    self._decide(None)
+                loss = step(*args, **kwargs)
+                self._is_known = has_returned = True
                 return loss
             except _Skipped as skipped:
                 self._undo()
+                has_returned = True
                 return skipped.loss
             finally:
                 self._is_inside, self._backup = False, None
                 if scaler_flag is None:  # the scaler removes its own
                     vars(optimizer).pop("found_inf", None)
+                self._end(has_returned)
 
-        return as_step_of(self._optimizer, gated)
+        return gated
 
     def _gated_half(self, half: Callable[..., Any], is_first: bool) -> Callable[..., Any]:
         def gated(*args: Any, **kwargs: Any) -> Any:
@@ -99,31 +105,48 @@ class Gate:
                 return half(*args, **kwargs)
             if is_first:
                 self._begin()
-            self._is_inside = True
+            self._is_inside, result = True, None
             try:
                 if not self._is_dropped:
                     self._decide(None)
-                    return half(*args, **kwargs)
+                    result = half(*args, **kwargs)
             except _Skipped:
                 self._undo()
             finally:
                 self._is_inside, self._backup = False, self._backup if is_first else None
-            return self._optimizer.zero_grad()  # which callers leave to these methods
+            if self._is_dropped:
+                self._optimizer.zero_grad()  # which callers leave to these methods
+            if not is_first:
+                self._end(True)
+            return result
 
         return gated
 
     @torch.compiler.disable
-    def _before_any_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """A `step` that was bound before the gate came goes round it. With no gradients, it does nothing."""
+    def _before_any_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A `step` that was bound or entered before the gate came goes round it. With no gradients, it does nothing."""
         if self._is_inside:
-            return
-        if any(map(callable, (*args[1:], kwargs.get("closure")))):
-            raise MonitorError(
-                "A guard cannot skip a step with a closure unless it is called as `optimizer.step(...)`."
-            )
+            return None
+        if not (wrapped := _with_closure_through(self._drop_if_bad, args[1:], kwargs)):
+            return self._drop_if_bad(None)
+        if self._may_skip and not self._is_known:
+            raise MonitorError("A guard cannot skip this step with a closure unless it is `optimizer.step(...)`.")
+        return (optimizer, *wrapped[0]), wrapped[1]
+
+    def _drop_if_bad(self, loss: Any) -> Any:
         if self._verdict():
-            optimizer.zero_grad(set_to_none=True)
+            self._optimizer.zero_grad(set_to_none=True)
             self._on_skip(True)
+        return loss
+
+    @torch.compiler.disable
+    def _after_any_step(self, *_: object) -> None:
+        if not self._is_inside:
+            self._end(True)
+
+    @torch.compiler.disable
+    def _end(self, has_returned: bool) -> None:
+        self._on_end(has_returned)
 
     @torch.compiler.disable
     def _begin(self) -> None:
@@ -169,3 +192,17 @@ class Gate:
     def remove(self) -> None:
         self._verdict, self._may_skip = lambda: False, False  # in case something has wrapped the gate, which then stays
         self._patches.close()
+
+
+def _with_closure_through(
+    check: Callable[[Any], Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """A step's arguments, with a closure whose loss goes through `check`. `None` if they have no closure."""
+    closure: Any = args[0] if args else kwargs.get("closure")
+    if not callable(closure):
+        return None
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        return check(closure(*args, **kwargs))
+
+    return ((checked, *args[1:]), kwargs) if args else (args, kwargs | {"closure": checked})

@@ -125,6 +125,11 @@ class Skip(Action):
                 self._recent.pop(event.monitor, None)
             elif event.skipped:
                 self._count(event, most)
+            elif event.limit is None and holds_nan(self.run.loop.model.parameters()):
+                errors.append(
+                    f"{self.run.message(event)} The guard could not skip that step, and the weights hold NaN: they "
+                    "were changed by something else than the `step()` of an optimizer that it can see."
+                )
             if event.exhausted:
                 errors.append(
                     f"{self.run.message(event)} That makes at least {most} skipped steps in a row "

@@ -7,10 +7,11 @@ from hashlib import sha256
 from typing import Any
 
 from monitorkit.config.spec import Config
+from monitorkit.errors import left_out_by
 from monitorkit.events import Coverage, Event
 from monitorkit.findings.ledger import Ledger, Unchecked
 from monitorkit.incidents.recorder import Recorder
-from monitorkit.messages import Messages
+from monitorkit.messages import NOT_SHOWN, SHOWN, Messages, log
 from monitorkit.plan.job import Job, Plan
 from monitorkit.reducers.base import Pending
 from monitorkit.session.responder import Responder
@@ -40,6 +41,7 @@ class Delivery:
         for method in _METHODS:
             self._takers[method] = [sink for sink in sinks if getattr(type(sink), method) is not getattr(Sink, method)]
         self._keys: dict[tuple[object, str], list[str]] = {}  # by job and stat
+        self._surveyed: set[Job] = set()
         self.last_seen: dict[str, str] = {}
 
     def tell(self, method: str, *args: Any) -> None:
@@ -58,6 +60,14 @@ class Delivery:
         self._ledger.add_unchecked(unchecked)
         if self._record:
             self._record.add_unchecked(unchecked)
+
+    def note_caveat(self, text: str, is_shown: bool = False) -> None:
+        """It goes to the log, `status` and the page."""
+        if self._messages.is_news(text):
+            log.info("%s", text, extra=SHOWN if is_shown else NOT_SHOWN)
+            self._ledger.caveats.append(text)
+            if self._record:
+                self._record.add_caveat(text)
 
     def deliver(self, reports: list[Report], sources: Sources) -> None:
         # A step at which a rule fires is logged by every monitor that has looked at it.
@@ -80,6 +90,8 @@ class Delivery:
                 self._add_to_row(rows.setdefault(report.step, {}), report)
             if report.is_empty:
                 self._explain(report, sources)
+            elif report.job not in self._surveyed:
+                self._survey(report.job, sources)
         if self._record:
             self._record.add_reports(shown)
         self.flush_record()
@@ -111,6 +123,14 @@ class Delivery:
         if self._record:
             self._record.is_cut_short = True
 
+    def _survey(self, job: Job, sources: Sources) -> None:
+        """After a job's first values, says which tensors its groups leave out."""
+        self._surveyed.add(job)
+        if job.spec.group_by != ("tensor",) and "charts" in job.spec.to and not job.optimizer:
+            layers, reason = sources[job.spec.source].left_out(job)
+            if layers:
+                self.note_caveat(left_out_by(job.spec.name, [layer.name for layer in layers], reason), is_shown=True)
+
     def _explain(self, report: Report, sources: Sources) -> None:
         """Says, once, why a report has no value."""
         job, spec = report.job, report.job.spec
@@ -121,14 +141,18 @@ class Delivery:
             text = f"Monitor {job.label} has no value from step {report.step}, since the loop runs no backward."
             self._messages.once(text, topic=(job, logging.WARNING), level=logging.INFO)
             return
-        source = sources[spec.source]
+        source, own = sources[spec.source], job.own_read
+        if len(sources.optimizers) > 1 and all(x is None for x in source.expected(own.layers, own.probe)):
+            return  # its layers are another optimizer's
         reason = source.why_no_value(job)
         if spec.rule and (reason or not source.applies(job)):
             extent = "all" if source.applies(job) else "none"
             self.note_unchecked(Unchecked(spec.name, reason or "the model has no such part", extent))
-            if spec.source_info.is_check or spec.source_info.reducer:
+            if spec.source_info.is_check or spec.source_info.reducer or _lacks_only_the_loss(job, sources):
                 return  # the verdict says it
-        is_optional = spec.optional and spec.source_info.layers == "whole"
+        is_optional = spec.optional and (spec.source_info.layers == "whole" or not source.applies(job))
+        if is_optional and spec.source_info.layers != "whole":
+            self.note_caveat(f"{spec.name} has no value: {reason}.")
         if reason is None or is_optional or self._messages.has_failed(spec.name):
             return
         if spec.select[1:]:
@@ -148,6 +172,11 @@ class Delivery:
         level = logging.DEBUG if job.hook.opens_window and report.step == 0 else logging.WARNING
         text = f"Monitor {job.label} has no value at step {report.step} ({job.hook.name}): {reason}."
         self._messages.once(text, topic=(job, level), level=level)
+
+
+def _lacks_only_the_loss(job: Job, sources: Sources) -> bool:
+    """A loop that is within a library has no way to give it. A guard that needs it is worth a warning all the same."""
+    return sources.loop.is_told_late and "loss" in job.own_read.fields and not job.spec.is_guard
 
 
 class Hub:
@@ -190,6 +219,9 @@ class Hub:
         self._messages.once(text)
         if job.spec.rule:
             self._delivery.note_unchecked(Unchecked(job.spec.name, "its layers gave nothing that it can read", "part"))
+
+    def note_caveat(self, text: str) -> None:
+        self._delivery.note_caveat(text)
 
     def note_interruption(self) -> None:
         self._delivery.note_interruption()

@@ -54,6 +54,7 @@ def describe_plan(plan: Plan, outlooks: Sequence[Outlook]) -> str:
         details += [_listing("holds", held)] if (held := _memory(job) + outlook.copies) else []
     notes = [
         *plan.notes,
+        *plan.caveats,
         *(f"{name} is off: {reason}" for name, reason in plan.inapplicable.items()),
         *dict.fromkeys(plan.remarks),
         *([_ROUNDING] if any(outlook.job.spec.stage for outlook in outlooks) else []),

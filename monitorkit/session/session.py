@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rich.text import Text
+from torch.optim import LBFGS, Optimizer
 
 from monitorkit.config.spec import Config, MonitorSpec
 from monitorkit.distributed.planning import distribute
@@ -26,9 +27,12 @@ from monitorkit.messages import NOT_SHOWN, Messages, log
 from monitorkit.plan.compile import compile_plan
 from monitorkit.plan.job import Plan
 from monitorkit.plan.layers import Inventory
+from monitorkit.plan.structure import Structure
 from monitorkit.rules.backups import BufferBackup
+from monitorkit.rules.guards import Guards
 from monitorkit.session.actions import Run
 from monitorkit.session.delivery import Delivery, Hub
+from monitorkit.session.following import Follower
 from monitorkit.session.plan_text import describe_plan, headline
 from monitorkit.session.planning import plan_for
 from monitorkit.session.responder import Responder
@@ -42,6 +46,10 @@ from monitorkit.sources.base import Sources
 
 # Layers may still be added, wrapped or sharded after these, so they run on a plan of their own.
 _EARLY = ("setup", "on_load_checkpoint")
+# At these, the plan is compared with the model and its optimizers.
+_LOOKING = ("on_train_start", "on_train_batch_start", "on_before_backward", "on_validation_start", "on_train_epoch_end")
+# Some models make a layer without weights, such as their loss, anew in every forward pass.
+_MOST_WEIGHTLESS_CHANGES = 3
 
 
 class Launch:
@@ -71,7 +79,11 @@ class Session:
         self._engine: Engine | None = None
         self._hub: Hub | None = None
         self._opening = ""
-        self._optimizers: list[object] = []
+        self.follower = Follower(config, loop, self)
+        self._planned_for: list[object] = []
+        self._structure: Structure | None = None
+        self._weightless_changes = 0
+        self._is_in_batch = False
         self.is_closed = False
         self.resumed: dict[str, Any] | None = None
         launch.channels.main_stage, launch.record.is_cut_short = loop.stage, False
@@ -91,6 +103,7 @@ class Session:
         self.cleanup.enter_context(logging_to(launch.folder, loop.rank))
         self.cleanup.callback(self._responder.close)
         self.cleanup.callback(self._delivery.tell, "close")
+        self.cleanup.callback(self.follower.close)
         self._engine_cleanup = self.cleanup.enter_context(ExitStack())
 
     def on(self, hook: Hook, args: Sequence[Any]) -> None:
@@ -116,8 +129,10 @@ class Session:
 
     def _dispatch(self, hook: Hook, args: Sequence[Any]) -> None:
         name = hook.name
-        if name == "on_train_batch_start" and self._optimizers != self._optimizers_now():
-            self._replan()
+        if name in _LOOKING:
+            self._look_again(name)
+        elif name == "on_train_batch_end":
+            self._is_in_batch = False
         assert self._engine is not None
         assert self._hub is not None
         if name == "on_exception":
@@ -163,14 +178,12 @@ class Session:
         self._responder.summarise(assessment, self._launch.folder)
         self._delivery.tell("conclude", assessment)
 
-    def _optimizers_now(self) -> list[object]:
-        """The optimizers and the sizes of their groups: cheap enough to compare at every batch."""
-        return [(x, [len(group["params"]) for group in x.param_groups]) for x in self._run.loop.optimizers()]
-
     def _start(self, is_first: bool = True) -> None:
         loop = self._run.loop
-        self._optimizers = self._optimizers_now()
-        sources = Sources(loop, loop.optimizers(), lambda: self._clock.first_step)
+        if is_first and self._clock.is_fitting:
+            self.follower.start()
+        self._planned_for, self._structure = self._outline(), Structure(loop.model)
+        sources = Sources(loop, lambda: self._clock.first_step)
         self._engine_cleanup.push(sources.cleanup)
         stages = ("train", "validate") if self._clock.is_fitting else (loop.stage,)
         plan, outlooks = plan_for(self._config, sources, stages, is_strict=is_first)
@@ -181,8 +194,9 @@ class Session:
         else:
             log.info("%s", headline(plan, outlooks))
             self._tell_of(plan)
-            if is_first:
+            if is_first or self._opening:
                 self._opening = headline(plan, outlooks, with_names=False)
+            if is_first:
                 self._delivery.tell("open", self._config.monitors)
                 self._delivery.flush_record()
                 if not self._clock.is_fitting:
@@ -201,6 +215,8 @@ class Session:
             messages.once(note)
         for remark in plan.remarks:
             messages.once(remark, level=logging.INFO)
+        for caveat in plan.caveats:
+            self._delivery.note_caveat(caveat, is_shown=True)
         for name, reason in plan.inapplicable.items():
             if messages.is_news((name, "off")):
                 log.warning("%s is off: %s", name, reason, extra=NOT_SHOWN)  # the opening line names it
@@ -230,15 +246,76 @@ class Session:
                 )
         return names
 
-    def _replan(self) -> None:
-        """Fine-tuning may replace the optimizers or hand them new layers. What still applies is carried over."""
+    def note_caveat(self, text: str) -> None:
+        self._delivery.note_caveat(text)
+
+    @property
+    def guards(self) -> Guards | None:
+        return None if self._engine is None else self._engine.guards
+
+    def _outline(self) -> list[object]:
+        return [self.follower.outline(), self._run.loop.is_uneven()]
+
+    def _look_again(self, hook: str) -> None:
+        """Plans anew if the model or its optimizers are not those of the plan. An idle step leaves the model alone."""
         assert self._engine is not None
-        self._engine.flush()
-        self._note_coverage(self._engine)
-        carried = self._engine.state.state_dict(with_all_ranks=True, is_stored=False)
+        assert self._structure is not None
+        is_mid_step, is_idle = hook == "on_before_backward", self._engine.is_idle()
+        if not self._clock.is_fitting or self._config.options.dry_run or (is_mid_step and is_idle):
+            return
+        if hook == "on_train_batch_start" and self._clock.micro_batch == 0:
+            self.follower.drop_unconfirmed(self._clock.train_step)
+        self.follower.refresh()
+        if hook == "on_train_start" and not self._run.loop.optimizers:
+            self.follower.search(again=True)  # a library may make its optimizer only now
+        is_rebuilt = not (is_idle and hook == "on_train_batch_start") and self._is_rebuilt(is_mid_step)
+        if is_rebuilt or self._planned_for != self._outline():
+            self.follower.search()
+            self._engine.end_turn()
+            self._replan(is_mid_step, is_readable=True)
+        self._is_in_batch |= hook == "on_train_batch_start"
+
+    def _is_rebuilt(self, is_mid_step: bool) -> bool:
+        """Within a step only parameters count, and not those that sharding swaps in and out."""
+        assert self._engine is not None
+        assert self._structure is not None
+        if not self._structure.has_changed():
+            return False
+        if is_mid_step:
+            return self._structure.has_other_parameters() and not self._engine.sources.topology.has_shards
+        if self._structure.has_other_parameters():
+            return True
+        self._weightless_changes += 1
+        self._structure = Structure(self._run.loop.model)
+        return self._weightless_changes <= _MOST_WEIGHTLESS_CHANGES
+
+    def note_surprise(self, twin: Optimizer | None) -> None:
+        assert self._engine is not None
+        if twin is not None and not isinstance(twin, LBFGS):
+            self._engine.note_twin(twin)
+        elif not self._config.options.dry_run:
+            is_readable = self._engine.abandon_turn()
+            self.follower.search()
+            self._replan(is_mid_step=True, is_readable=is_readable)
+
+    def _replan(self, is_mid_step: bool, is_readable: bool) -> None:
+        """Fine-tuning may replace layers or optimizers. What still applies is carried over."""
+        earlier = self._engine
+        assert earlier is not None
+        if is_mid_step:
+            earlier.pipeline.land()
+        else:
+            earlier.flush()
+        self._note_coverage(earlier)
+        carried = earlier.state.state_dict(with_all_ranks=not self._run.loop.is_uneven(), is_stored=False)
         self._engine_cleanup.close()
         self._start(is_first=False)
+        assert self._engine is not None
         self._engine.state.load_state_dict(carried)
+        if is_mid_step:
+            self._engine.take_over_step(earlier, self._is_in_batch, is_readable)
+            text = "The layers, the optimizers or the scaler changed within step %d, which therefore lacks some values."
+            log.info(text, self._clock.train_step)
 
     def _take_over(self, engine: Engine) -> None:
         resumed, self.resumed = self.resumed, None

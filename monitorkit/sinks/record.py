@@ -71,6 +71,9 @@ class Record:
     def add_unchecked(self, unchecked: Unchecked) -> None:
         self._add_once({"type": "unchecked", **unchecked._asdict()})
 
+    def add_caveat(self, text: str) -> None:
+        self._add_once({"type": "caveat", "text": text})
+
     def add_wandb_keys(self, prefix: str, axis: str) -> None:
         self._add_once({"type": "wandb", "prefix": prefix, "axis": axis})
 

@@ -6,7 +6,6 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from monitorkit.catalog import find_source
 from monitorkit.distributed.topology import Topology
@@ -71,6 +70,7 @@ class Source:
         self.model = context.loop.model
         self.optimizers = context.optimizers
         self.error: Exception | None = None  # what kept it from preparing this batch's tensors
+        self.absent: set[Layer] = set()  # the layers that gave nothing in its latest reading
 
     def read(self, layer: Layer) -> Tensor | None:
         """The layer's tensor as it is now, or `None`. It must change nothing, and should not wait for the device."""
@@ -78,7 +78,9 @@ class Source:
 
     def read_all(self, layers: Sequence[Layer], probe: Probe, hook: str) -> Iterator[Tensors]:
         """The same for many layers. A layer has a tensor in at most one of the parts."""
-        yield Tensors([self.read(layer) for layer in layers])
+        tensors = [self.read(layer) for layer in layers]
+        self.absent = {layer for layer, tensor in zip(layers, tensors, strict=True) if tensor is None}
+        yield Tensors(tensors)
 
     def numbers(self, facts: Collection[str], probe: Probe, hook: str) -> dict[str, Number | None]:
         """The values of facts that describe the whole run, by name."""
@@ -147,6 +149,10 @@ class Source:
         """The same for a source whose reasons differ between its stats."""
         return self.why_empty(job.hook.name)
 
+    def left_out(self, job: Job) -> tuple[list[Layer], str]:
+        """After a reading that had a value, the layers that it might have covered and did not, and the reason."""
+        return [x for x in job.own_read.layers if x.whole in self.absent], "its source gives nothing for them"
+
     def why_silent(self, job: Job) -> str | None:
         """After a job's first reading, what to say about the layers that gave nothing."""
         return None
@@ -160,12 +166,12 @@ class Sources:
         cleanup: Undoes whatever they have attached to the model and the loop.
     """
 
-    def __init__(self, loop: Loop, optimizers: Sequence[Optimizer] = (), first_step: Callable[[], int] = int) -> None:
+    def __init__(self, loop: Loop, first_step: Callable[[], int] = int) -> None:
         self.loop = loop
         self.first_step = first_step
-        self.optimizers = list(optimizers)
+        self.optimizers = loop.optimizers
         self.topology = Topology(loop)
-        self.loss_scale = LossScale(loop.scaler, self.optimizers, loop.device)
+        self.loss_scale = LossScale(loop)
         self.stopwatch = Stopwatch(loop.device)
         self.cleanup = ExitStack()
         self.cleanup.callback(self.loss_scale.close)

@@ -1,6 +1,7 @@
 """What a GradScaler has done to the gradients."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.optim import Optimizer
 
 from monitorkit import compat
 from monitorkit.devices import move
+from monitorkit.loop import Loop
 
 # No overflow at a scale this small is the scale's doing. Guards stop excusing it, so that endless NaNs end the run.
 COLLAPSED = 2.0**-32
@@ -18,28 +20,36 @@ _MOST_UNCOUNTED = 4096
 class LossScale:
     """A record, kept with no tensor op, of which optimizers' gradients still carry the scale, and of skipped steps."""
 
-    def __init__(self, scaler: Any, optimizers: Sequence[Optimizer], device: torch.device) -> None:
-        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
-        self._optimizers = list(optimizers)
-        self._device = device
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._optimizers = loop.optimizers
+        self._device = loop.device
         # For each optimizer that has stepped since its last backward: the scale and overflow flag of a fused step.
         self._stepped: dict[int, tuple[Tensor | None, Tensor | None]] = {}
         self._stepped_in_batch: set[int] = set()
-        self.is_on = self._scaler is not None
+        self._was_on = False
         self.counts_skips = False
-        self.skips_so_far = torch.zeros((), dtype=torch.int64, device=device if self._scaler else "cpu")
+        self.skips_so_far: Tensor | int = 0
         self._uncounted: list[Callable[[], list[Tensor]]] = []
-        hooked = filter(compat.calls_step_hooks, optimizers if self._scaler else ())
-        self._handles = [optimizer.register_step_post_hook(self._after_step) for optimizer in hooked]
+        self._handles: dict[int, tuple[Optimizer, Any]] = {}  # by index
+
+    @property
+    def _scaler(self) -> Any:
+        scaler = self._loop.scaler
+        return scaler if scaler is not None and scaler.is_enabled() else None
+
+    @property
+    def is_on(self) -> bool:
+        return self._scaler is not None
 
     def callbacks(self) -> dict[str, Callable[..., None]]:
-        """What has to be called in every batch, by hook. A lone optimizer with no scaler needs nothing."""
-        if self._scaler is None and len(self._optimizers) < 2:
+        """What has to be called in every batch, by hook. The plainest loop with no scaler needs nothing."""
+        if not (self.is_on or self._loop.has_free_steps):
             return {}
         return {
             "on_train_batch_start": self._before_batch,
             "on_after_backward": self._after_backward,
-            "on_before_optimizer_step": self._before_step,
+            "on_before_optimizer_step": self.before_step,
         }
 
     def _before_batch(self, *_: object) -> None:
@@ -50,19 +60,30 @@ class LossScale:
         keep = self._stepped_in_batch if len(self._optimizers) > 1 else ()
         self._stepped = {index: self._stepped[index] for index in keep}
 
-    def _before_step(self, optimizer: Optimizer) -> None:
+    def before_step(self, optimizer: Optimizer) -> None:
         index = self._optimizers.index(optimizer)
         self._stepped[index] = (None, None)
         self._stepped_in_batch.add(index)
-        if self._scaler is not None and self.counts_skips:
+        if not self.is_on:
+            return
+        self._was_on = True
+        self._hook(index, optimizer)
+        if self.counts_skips:
             if len(self._uncounted) >= _MOST_UNCOUNTED:
                 self.skipped_steps()
             self._uncounted.append(compat.overflow_flags(self._scaler, optimizer))
 
-    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+    def _hook(self, index: int, optimizer: Optimizer) -> None:
+        hooked, handle = self._handles.get(index, (None, None))
+        if hooked is not optimizer and compat.calls_step_hooks(optimizer):
+            if handle is not None:
+                handle.remove()
+            self._handles[index] = optimizer, optimizer.register_step_post_hook(partial(self._after_step, index))
+
+    def _after_step(self, index: int, optimizer: Optimizer, *_: object) -> None:
         # The scaler lends these two to a fused optimizer for the length of its step.
         lent = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
-        self._stepped[self._optimizers.index(optimizer)] = lent
+        self._stepped[index] = lent
 
     def note_guard_skip(self, index: int) -> None:
         """The optimizer's step was not entered, so gradients that it would have unscaled still carry the scale."""
@@ -78,9 +99,9 @@ class LossScale:
             return None
         return self._scaler.scale(torch.ones((), device=self._device))
 
-    def skipped_steps(self) -> Tensor | None:
+    def skipped_steps(self) -> Tensor | int | None:
         """How many optimizer steps the scaler itself has skipped."""
-        if self._scaler is None:
+        if not (self.is_on or self._was_on):
             return None
         uncounted, self._uncounted = self._uncounted, []
         steps = [[move(flag, self._device) for flag in flags()] for flags in uncounted]
@@ -104,5 +125,5 @@ class LossScale:
         return None if scale is None else 1 / scale
 
     def close(self) -> None:
-        for handle in self._handles:
+        for _, handle in self._handles.values():
             handle.remove()

@@ -1,7 +1,8 @@
 """The sources that look at the optimizer's work: `update`, `optimizer_state` and `adam_ratio`."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,10 +13,11 @@ from monitorkit.compat import foreach
 from monitorkit.devices import alike, widened
 from monitorkit.errors import abridge
 from monitorkit.kernels.blocks import pack_size
-from monitorkit.plan.job import Probe
+from monitorkit.optimizers import epsilons, held_by, with_inner
+from monitorkit.plan.job import Job, Probe
 from monitorkit.plan.layers import Layer, current
 from monitorkit.sources.base import Listener, Source, Sources, Tensors
-from monitorkit.sources.parameters import Gradients, held_by
+from monitorkit.sources.parameters import Gradients
 
 # `adam_ratio` is computed for at least this many elements at a time.
 _FEWEST_ELEMENTS = 1 << 23
@@ -69,20 +71,28 @@ def _negated_copies(weights: list[Tensor]) -> list[Tensor]:
     return copies
 
 
-def _state_of(optimizers: Sequence[Optimizer], parameter: Tensor | None) -> dict[str, Any]:
-    for optimizer in optimizers:
-        # `state` is a defaultdict, which indexing would add to.
-        if parameter is not None and (state := optimizer.state.get(parameter)) is not None:
-            return state
-    return {}
+def _states(optimizers: Sequence[Optimizer], parameters: Sequence[Tensor | None]) -> list[dict[str, Any]]:
+    """Each parameter's, with that of any wrapped optimizer. `state` is a defaultdict, which indexing would add to."""
+    tables = [getattr(inner, "state", {}) for optimizer in optimizers for inner in with_inner(optimizer)]
+    return [dict(ChainMap(*(table.get(parameter, {}) for table in tables))) for parameter in parameters]
+
+
+def _trained(layers: Iterable[Layer], optimizers: Sequence[Optimizer]) -> list[Layer]:
+    held = held_by(*optimizers)
+    return [x for x in layers if (weight := x.tensor) is not None and weight.requires_grad and id(weight) in held]
 
 
 class OptimizerState(Source):
     """The entry of the optimizer's state that `select` names."""
 
     def read_all(self, layers: Sequence[Layer], probe: Probe, hook: str) -> Iterator[Tensors]:
-        entries = (_state_of(self.optimizers, parameter).get(probe.select or "") for parameter in current(layers))
+        entries = (state.get(probe.select or "") for state in _states(self.optimizers, current(layers)))
         yield Tensors([entry if isinstance(entry, Tensor) else None for entry in entries])
+
+    def left_out(self, job: Job) -> tuple[list[Layer], str]:
+        layers, name = _trained(job.own_read.layers, self.optimizers), job.own_read.probe.select or ""
+        states = zip(layers, _states(self.optimizers, current(layers)), strict=True)
+        return [layer for layer, state in states if name not in state], f"their optimizer keeps no `{name}` for them"
 
     def expected(self, layers: Sequence[Layer], probe: Probe) -> Sequence[Tensor | None]:
         return current(layers)
@@ -117,8 +127,9 @@ class AdamRatio(Gradients):
 
     def _adam_states(self, parameters: Sequence[Tensor | None], gradients: Sequence[Any]) -> Iterator[_AdamState]:
         groups = {id(p): group for opt in self.optimizers for group in opt.param_groups for p in group["params"]}
-        for position, (parameter, gradient) in enumerate(zip(parameters, gradients, strict=True)):
-            state, group = _state_of(self.optimizers, parameter), groups.get(id(parameter), {})
+        states = _states(self.optimizers, parameters)
+        for position, (parameter, gradient, state) in enumerate(zip(parameters, gradients, states, strict=True)):
+            group = groups.get(id(parameter), {})
             moment, step = state.get("exp_avg_sq", ()), state.get("step", group.get("step"))
             betas, eps = group.get("betas", ()), group.get("eps", ())
             # Other optimizers use these names too, for moments that are factored, quantised or per tensor.
@@ -126,6 +137,20 @@ class AdamRatio(Gradients):
             has_settings = isinstance(betas, Sequence) and len(betas) == 2 and isinstance(eps, float | int)
             if is_per_element and has_settings and step is not None and moment.is_floating_point():
                 yield _AdamState(position, gradient, moment, step, betas[1], eps)
+
+    def _not_adams(self, layers: Iterable[Layer]) -> list[Layer]:
+        layers = _trained(layers, self.optimizers)
+        weights = current(layers)
+        adams = {state.position for state in self._adam_states(weights, weights)}
+        like_adam = epsilons(self.optimizers)  # whose state may be still to come
+        states = enumerate(zip(layers, weights, _states(self.optimizers, weights), strict=True))
+        return [x for i, (x, weight, state) in states if i not in adams and (state or id(weight) not in like_adam)]
+
+    def left_out(self, job: Job) -> tuple[list[Layer], str]:
+        return self._not_adams(job.own_read.layers), "their optimizer has no state like Adam's"
+
+    def applies(self, job: Job) -> bool:
+        return len(self._not_adams(job.own_read.layers)) < len(_trained(job.own_read.layers, self.optimizers))
 
     def why_empty(self, hook: str) -> str:
         names = " or ".join(dict.fromkeys(type(optimizer).__name__ for optimizer in self.optimizers))

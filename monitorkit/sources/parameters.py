@@ -4,20 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer
 
-from monitorkit.plan.job import Probe
+from monitorkit.optimizers import held_by
+from monitorkit.plan.job import Job, Probe
 from monitorkit.plan.layers import Layer, current
-from monitorkit.sources.base import Source, Tensors
-
-
-def held_by(*optimizers: Optimizer) -> set[int]:
-    """The ids of the optimizers' parameters. Fine-tuning changes the groups during a run, so this is never cached."""
-    held: set[int] = set()
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            held.update(map(id, group["params"]))
-    return held
+from monitorkit.sources.base import Source, Sources, Tensors
 
 
 def gradients_of(parameters: Sequence[Tensor | None], among: set[int]) -> list[Tensor | None]:
@@ -48,8 +39,15 @@ class Weights(Source):
 class Gradients(Source):
     """Gradients as they would be without loss scaling, whatever state a scaler has left them in."""
 
+    def __init__(self, context: Sources) -> None:
+        super().__init__(context)
+        held = held_by(*self.optimizers)
+        self._unheld = [p for p in self.model.parameters() if self.optimizers and p.requires_grad and id(p) not in held]
+        self._strays: set[Tensor] = set()  # those of them that have been seen with a gradient
+
     def read_all(self, layers: Sequence[Layer], probe: Probe, hook: str) -> Iterator[Tensors]:
         parameters, loss_scale = current(layers), self.context.loss_scale
+        self._strays.update(parameter for parameter in self._unheld if parameter.grad is not None)
         for index, ids in self._owners(parameters, probe).items():
             if probe.optimizer is None and index is not None and loss_scale.is_stale(index):
                 continue
@@ -79,6 +77,11 @@ class Gradients(Source):
             owners[index] = left & held_by(self.optimizers[index])
             left -= owners[index]
         return owners | {None: left}
+
+    def left_out(self, job: Job) -> tuple[list[Layer], str]:
+        is_at_a_step = job.optimizer is not None
+        layers = [layer for layer in job.own_read.layers if is_at_a_step and layer.whole.original in self._strays]
+        return layers, "no optimizer holds them, though they get gradients"
 
     def why_empty(self, hook: str) -> str:
         if hook in ("on_after_backward", "on_before_optimizer_step"):

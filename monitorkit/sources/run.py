@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from monitorkit.errors import abridge
 from monitorkit.hooks import HOOKS
 from monitorkit.plan.job import Job, Probe
-from monitorkit.plan.layers import Layer
+from monitorkit.plan.layers import ROOT, Layer
 from monitorkit.sources.base import Average, Listener, Number, Source, Sources
 from monitorkit.sources.timing import TIMES, peak_memory
 
@@ -20,10 +21,11 @@ class RunFacts(Source):
     def __init__(self, context: Sources) -> None:
         super().__init__(context)
         self._window: int | None = None
-        self._noted: dict[str, Number | None] = {}
+        self._noted: dict[str, Any] = {}
         self._loss = Average([])
         self._wanted: set[str] = set()
-        self._awaits_loss = self._wants_loss = self._has_backward = False
+        self._awaits_loss = self._is_due = False
+        self._first_to_step: int | None = None
         watch = context.stopwatch
         self._at_hand: dict[str, Callable[[], Number | None]] = {
             "loss": lambda: self._loss if self._loss.values else None,
@@ -37,7 +39,6 @@ class RunFacts(Source):
 
     def prepare(self, job: Job, probe: Probe, fields: Collection[str], layers: Sequence[Layer]) -> None:
         context, watch = self.context, self.context.stopwatch
-        self._wants_loss |= "loss" in fields
         context.loss_scale.counts_skips |= "skipped_steps" in fields
         if not watch.is_on and not TIMES.isdisjoint(fields):
             watch.is_on = True
@@ -46,7 +47,8 @@ class RunFacts(Source):
     def listen(self, listener: Listener, stage: str | None, n: int) -> None:
         if n != self._window:
             self._window, self._loss, self._noted = n, Average([]), {}
-            self._wanted, self._has_backward = set(), False
+            self._wanted, self._first_to_step = set(), None
+        self._is_due = True
         self._awaits_loss |= "loss" in listener.fields
         if not self._wanted >= listener.fields:
             self._wanted |= listener.fields
@@ -54,46 +56,67 @@ class RunFacts(Source):
 
     def _note_settings(self) -> None:
         if self.optimizers and not self._wanted.isdisjoint(("lr", "max_lr")):
-            rates = [group.get("lr") for optimizer in self.optimizers for group in optimizer.param_groups]
-            self._noted["lr"] = rates[0].clone() if isinstance(rates[0], Tensor) else rates[0]
-            self._noted["max_lr"] = _largest(rates) if "max_lr" in self._wanted else None
+            rates = {name: _copy_of(group.get("lr")) for name, group in self.optimizers.param_groups()}
+            self._noted["lr"] = {ROOT: next(iter(rates.values())), **rates}
+            self._noted["max_lr"] = _largest(list(rates.values())) if "max_lr" in self._wanted else None
         if "loss_scale" in self._wanted:
             self._noted["loss_scale"] = self.context.loss_scale.current()
 
     def on_before_backward(self, loss: Tensor | None) -> None:
         """Takes the loss as it goes to backward: scaled, and divided by the accumulation factor."""
         loop = self.context.loop
-        if loop.is_told_late and not self._has_backward:
-            self._note_settings()  # its batch may have started before the scheduler set the rate
-        self._has_backward = True
-        if self._awaits_loss and not loop.is_manual and loss is not None:
+        if not self._awaits_loss or loop.is_manual or loss is None:
+            return
+        if loop.is_told_late:
+            self._note_loss(_own_copy(loss), len(self._loss.values) + 1 if loop.sums_losses else 1, None)
+        else:
             scale = self._loss.scale if self._loss.values else self.context.loss_scale.current()
-            self._note_loss(loss, loop.accumulation(), None if loop.is_told_late else scale)
+            self._note_loss(loss, loop.accumulation(), scale)
+
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        """A loop of one's own may set its rates, and show its scaler, after its batch has started."""
+        is_first = self._first_to_step in (None, index := self.optimizers.index(optimizer))
+        if self.context.loop.is_told_late and self._is_due and is_first:
+            self._first_to_step = index
+            self._note_settings()
 
     def on_train_batch_end(self, outputs: Any, *_: Any) -> None:
         """Manual optimisation, or a step that returned nothing."""
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        if self._awaits_loss and isinstance(loss, Tensor):
-            self._note_loss(loss.clone() if loss.numel() == 1 else loss.float().mean(), 1, None)
+        if self._awaits_loss and isinstance(loss, Tensor) and not self.context.loop.is_told_late:
+            self._note_loss(_own_copy(loss), 1, None)
 
     def _note_loss(self, loss: Tensor, gain: float, scale: Tensor | None) -> None:
-        # LBFGS comes back with the losses of its line search. A loop of one's own tells each optimizer's.
+        # LBFGS comes back with the losses of its line search. A loop of one's own tells each micro-batch's.
         self._awaits_loss = self.context.loop.is_told_late
         self._loss = Average([*self._loss.values, loss.detach()], gain, scale)
 
+    def on_after_backward(self) -> None:
+        if self.context.loop.is_told_late and self._is_due and self._first_to_step is None:
+            self._note_settings()
+
     def release(self) -> None:
-        self._awaits_loss = False
+        self._awaits_loss = self._is_due = False
 
     def numbers(self, facts: Collection[str], probe: Probe, hook: str) -> dict[str, Number | None]:
         return self._noted | {fact: self._at_hand[fact]() for fact in facts if fact in self._at_hand}
 
-    def why_empty(self, hook: str) -> str:
-        needs = []
-        if self._wants_loss:
-            needs.append("training_step returned no loss by then (watch what it logs, with `source: metric`)")
-        if not self.context.loss_scale.is_on:
+    def why_no_value(self, job: Job) -> str:
+        needs, fields = [], job.own_read.fields
+        if "loss" in fields:
+            needs.append(self.context.loop.why_no_loss())
+        if not ({"loss_scale", "skipped_steps"}.isdisjoint(fields) or self.context.loss_scale.is_on):
             needs.append("the stat needs a GradScaler")
         return ", or ".join(needs) or "this run has no such fact"
+
+
+def _own_copy(loss: Tensor) -> Tensor:
+    """A CUDA graph gives each step's loss in the same memory."""
+    return loss.clone() if loss.numel() == 1 else loss.float().mean()
+
+
+def _copy_of(rate: Any) -> Any:
+    return rate.clone() if isinstance(rate, Tensor) else rate
 
 
 def _largest(rates: Sequence[Any]) -> Number | None:

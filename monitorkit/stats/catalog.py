@@ -235,7 +235,7 @@ STATS = {stat.name: stat for stat in _STATS}
 _IN_THE_STEP = ("on_train_batch_end", "on_before_optimizer_step", "on_after_backward")
 _FACTS = [
     Fact("loss", "what training_step returned, averaged over the micro-batches", _IN_THE_STEP),
-    Fact("lr", "the rate that the step used, in the first optimizer's first group", _IN_THE_STEP),
+    Fact("lr", "the rate that the step used: by `param_group`, or else the first group's", _IN_THE_STEP),
     Fact("max_lr", "the largest rate in any group of any optimizer", _IN_THE_STEP),
     Fact("loss_scale", "the GradScaler's scale in this step", _IN_THE_STEP),
     Fact(
@@ -248,7 +248,7 @@ _FACTS = [
     Fact("epoch_secs", "seconds that the epoch took, without validation", ("on_train_epoch_end",)),
     Fact("monitor_share", "monitorkit's share of the host time of the steps since the last reading", _IN_THE_STEP[:1]),
     Fact("peak_memory", "the most bytes in use so far, by tensors on CUDA or else by the process"),
-    Fact("eps", "the optimizer's epsilon; the largest, for a group"),
+    Fact("eps", "the epsilon of Adam or its like; the largest, for a group"),
     Label("shape", "the tensor's shape"),
     Label("dtype", "its dtype"),
     Label("device", "its device"),

@@ -199,16 +199,14 @@ def test_the_doctor_hears_a_loss_that_lies_outside_the_model():
     assert found == ["loss_broadcast", "stale_gradients"]
 
 
-def test_forgetting_observe_or_the_step_gets_one_message(caplog):
+def test_an_observe_that_no_step_follows_gets_one_message(caplog):
     model, optimizer = parts()
     with monitorkit.attach(model, optimizer, NORM) as monitor:
         for x in batches(3):
-            step(model, optimizer, None, x)
-        for x in batches(3):
             model(x).mean().backward()
             monitor.observe()
-    forgot, no_update = warnings_in(caplog)
-    assert ("without monitor.observe" in forgot, "last=False" in no_update) == (True, True)
+    (no_update,) = warnings_in(caplog)
+    assert "last=False" in no_update
 
 
 def test_stop_is_a_flag_and_then_an_error():

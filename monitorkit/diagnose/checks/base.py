@@ -40,10 +40,14 @@ class Check:
     Attributes:
         gathers: It answers once, at its monitor's last step, from all the steps before.
         probes: It runs the model again.
+        shared: How many numbers it compares across the ranks. No rank's data may change that.
+        spread: The lowest and the highest of each, when it is asked for its answer.
     """
 
     gathers = False
     probes = False
+    shared = 0
+    spread: Sequence[tuple[float, float]] = ()
 
     def __init__(self, sources: Sources) -> None:
         self.sources = sources
@@ -65,6 +69,10 @@ class Check:
 
     def before_step(self, optimizer: Optimizer) -> None:
         """Its gradients are complete."""
+
+    def share(self) -> Tensor:
+        """This rank's numbers."""
+        raise NotImplementedError
 
     def answer(self) -> Evidence:
         raise NotImplementedError

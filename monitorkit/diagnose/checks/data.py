@@ -6,10 +6,10 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from monitorkit.devices import upload
-from monitorkit.diagnose.checks.base import SOUND, Check, DoesNotApply, named
-from monitorkit.distributed.exchange import all_max
+from monitorkit.diagnose.checks.base import SOUND, CannotCheck, Check, DoesNotApply, named
 from monitorkit.events import Evidence
 from monitorkit.plan.layers import Inventory, current
 from monitorkit.sources.base import Sources
@@ -27,6 +27,7 @@ class RepeatedBatches(Check):
         super().__init__(sources)
         self._seen: list[tuple[int, int]] = []  # each batch's epoch and digest
         self._step = -1
+        self.shared = int(sources.topology.data_parallel > 1)
 
     def see_batch(self, batch: Any) -> None:
         loop = self.sources.loop
@@ -35,15 +36,15 @@ class RepeatedBatches(Check):
         if not is_again and (digest := _digest(batch)) is not None:
             self._seen.append((loop.epoch(), digest))
 
+    def share(self) -> Tensor:
+        return upload([zlib.crc32(repr([digest for _, digest in self._seen]).encode())], self.sources.loop.device)
+
     def answer(self) -> Evidence:
         digests, loop = [digest for _, digest in self._seen], self.sources.loop
-        if self.sources.topology.data_parallel > 1:
-            own = zlib.crc32(repr(digests).encode())
-            highest, lowest = all_max(upload([own, -own], loop.device)).tolist()
-            # With one batch in all, as in a test of overfitting, the ranks have no choice.
-            if highest == -lowest and len(set(digests)) > 1:
-                fix = "Give the loader a DistributedSampler, or split an iterable dataset by rank."
-                return Evidence(1, "Every rank trains on the same batches.", fix=fix)
+        # With one batch in all, as in a test of overfitting, the ranks have no choice.
+        if any(lowest == highest for lowest, highest in self.spread) and len(set(digests)) > 1:
+            fix = "Give the loader a DistributedSampler, or split an iterable dataset by rank."
+            return Evidence(1, "Every rank trains on the same batches.", fix=fix)
         if len(digests) < 4:
             raise DoesNotApply("the batches hold no data to compare")
         if not (repeats := len(self._seen) - len(set(self._seen))):
@@ -61,7 +62,8 @@ def _digest(batch: Any) -> int | None:
     for _, entry in entries_in(batch):
         if isinstance(entry, torch.Tensor) and entry.layout == torch.strided and not entry.is_nested:
             flat = entry.detach().reshape(-1)
-            values = flat[:: max(1, len(flat) // _HASHED)].cpu().clone()
+            values = flat[:: max(1, len(flat) // _HASHED)].cpu()
+            values = torch.empty(len(values), dtype=values.dtype, device="cpu").copy_(values)  # with a stride of 1
             is_data |= bool((values != values[:1]).any())
             digest = zlib.crc32(values.view(torch.uint8).numpy().tobytes(), digest)
         elif isinstance(entry, str | int | float):
@@ -72,14 +74,23 @@ def _digest(batch: Any) -> int | None:
 class ReplicaDrift(Check):
     """Compares the sum of each parameter across the ranks."""
 
+    def __init__(self, sources: Sources) -> None:
+        super().__init__(sources)
+        topology = sources.topology
+        has_replicas = topology.world > 1 and not (topology.has_shards or sources.loop.owns_gradients)
+        self._layers = Inventory(self.model).parameter if has_replicas else []
+        self.shared = len(self._layers)
+
+    def share(self) -> Tensor:
+        weights = [torch.zeros(()) if x is None else x.detach() for x in current(self._layers)]
+        return torch.stack([torch.real(x).sum(dtype=torch.float64).to(self.sources.loop.device) for x in weights])
+
     def answer(self) -> Evidence:
-        topology = self.sources.topology
-        if topology.world == 1 or topology.has_shards or self.sources.loop.owns_gradients:
+        if self.sources.topology.is_uneven:
+            raise CannotCheck("the ranks cannot meet under `join`")
+        if not self.shared:
             raise DoesNotApply("the run has no replicas of the whole model")
-        layers = Inventory(self.model).parameter
-        weights = [torch.zeros(()) if x is None else x.detach() for x in current(layers)]
-        sums = torch.stack([torch.real(x).sum(dtype=torch.float64).to(self.sources.loop.device) for x in weights])
-        highest, lowest = all_max(torch.stack([sums, -sums])).tolist()
-        drifted = [x for x, high, low in zip(layers, highest, lowest, strict=True) if high + low > 1e-9 * abs(high)]
+        spread = zip(self._layers, self.spread, strict=True)
+        drifted = [layer for layer, (lowest, highest) in spread if highest - lowest > 1e-9 * abs(highest)]
         text = f"The ranks hold different values of {named(drifted)}."
         return Evidence(len(drifted), text, drifted[0].name) if drifted else SOUND

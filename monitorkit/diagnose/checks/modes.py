@@ -10,9 +10,9 @@ from monitorkit.diagnose.checks.base import SOUND, Check
 from monitorkit.diagnose.sites import Site, Sites
 from monitorkit.errors import abridge
 from monitorkit.events import Evidence
+from monitorkit.optimizers import held_by
 from monitorkit.plan.roles import type_names
 from monitorkit.sources.base import Sources
-from monitorkit.sources.parameters import held_by
 
 _DRAWS = re.compile(r"randn?(_like)?|randperm|bernoulli|normal|uniform|multinomial|gumbel_softmax")
 

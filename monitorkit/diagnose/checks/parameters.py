@@ -16,9 +16,9 @@ from monitorkit.diagnose.sites import Site
 from monitorkit.distributed.topology import local_part
 from monitorkit.errors import plural
 from monitorkit.events import Evidence
+from monitorkit.optimizers import held_by
 from monitorkit.plan.layers import Inventory, Layer, current
 from monitorkit.sources.base import Sources
-from monitorkit.sources.parameters import held_by
 
 _SAMPLED = 256  # elements of a tensor, to tell whether it moves
 _FOLLOWERS = re.compile(

@@ -1,0 +1,109 @@
+"""The optimizers that step on a model's parameters, and which of them step together."""
+
+import gc
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+_WITH_AN_EPSILON = (torch.optim.RMSprop, torch.optim.Adagrad)  # like Adam's, though they have no `betas`
+
+
+class Optimizers(list[Optimizer]):
+    """Those of one run. One that replaces another takes its index, and so its keys."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._last_turn: dict[int, frozenset[int]] = {}  # for each, those that stepped on the same backward as it
+
+    def title(self, index: int) -> str:
+        return f"opt{index} ({type(self[index]).__name__})"
+
+    def param_groups(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Each with its name in keys, such as `opt0.group1`."""
+        for index, optimizer in enumerate(self):
+            for position, group in enumerate(optimizer.param_groups):
+                yield f"opt{index}.group{position}", group
+
+    def note_turn(self, stepped: Collection[int]) -> None:
+        """These have stepped on one backward, and the others have sat it out."""
+        for index in range(len(self)):
+            self._last_turn.setdefault(index, frozenset([index]))
+        self._last_turn.update(dict.fromkeys(stepped, frozenset(stepped)))
+
+    def stepping_with(self, index: int) -> list[int]:
+        """It and the others that are expected to step on its backward. Until they have been seen not to, all are."""
+        own, partners = self._last_turn.get(index), []
+        for other in range(len(self)):
+            theirs = self._last_turn.get(other)
+            if own is None or theirs is None or other in own or index in theirs:
+                partners.append(other)
+        return partners
+
+    def forget_turns(self) -> None:
+        self._last_turn.clear()
+
+
+def is_optimizer(value: object) -> bool:
+    """Some wrappers, such as schedule-free's, are no `Optimizer`."""
+    return isinstance(value, Optimizer) or (hasattr(value, "param_groups") and hasattr(value, "step"))
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def held_by(*optimizers: Optimizer) -> set[int]:
+    """The ids of the optimizers' parameters. Fine-tuning changes the groups during a run, so this is never cached."""
+    held: set[int] = set()
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            held.update(map(id, group["params"]))
+    return held
+
+
+def with_inner(optimizer: Optimizer) -> list[Optimizer]:
+    """It and those that it wraps, however deeply, as a Lookahead or a combination of optimizers does."""
+    found = [optimizer]
+    for outer in found:  # which grows
+        for name, value in vars(outer).items():
+            if name in ("state", "param_groups"):
+                continue
+            values = (
+                value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+            )
+            found += [x for x in values if isinstance(x, Optimizer) and x not in found]
+    return found
+
+
+def existing_optimizers(parameters: Collection[int]) -> list[Optimizer]:
+    """The outermost optimizers in this process that hold any of these ids, but for those that share one.
+
+    It takes a few tenths of a second. Garbage goes first, so that all ranks find the same.
+    """
+    gc.collect()
+    alive = [x for x in gc.get_objects() if issubclass(type(x), Optimizer) and hasattr(x, "param_groups")]
+    holders = [x for x in alive if not held_by(x).isdisjoint(parameters)]
+    wrapped = [inner for x in holders for inner in with_inner(x)[1:]]
+    outermost = [x for x in holders if x not in wrapped]
+    claims = Counter(held for x in outermost for held in held_by(x))
+    return [x for x in outermost if all(claims[held] == 1 for held in held_by(x))]
+
+
+def epsilons(optimizers: Collection[Optimizer]) -> dict[int, float]:
+    """By the id of each parameter, the epsilon that is added to the root of its second moment, as in Adam."""
+    found: dict[int, float] = {}
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            is_like_adam = _has_adams_settings(group) or isinstance(with_inner(optimizer)[-1], _WITH_AN_EPSILON)
+            if is_like_adam and isinstance(group.get("eps"), float | int):
+                found |= dict.fromkeys(map(id, group["params"]), group["eps"])
+    return found
+
+
+def _has_adams_settings(group: Mapping[str, Any]) -> bool:
+    """Muon's `eps` is a floor under a matrix's norm. Some Muons have `betas` too, for their other groups."""
+    return "betas" in group and not group.get("use_muon", "ns_steps" in group)

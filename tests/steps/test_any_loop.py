@@ -1,0 +1,153 @@
+"""Hypothesis writes training loops. The oracle is a float64 shadow of the model, and the weights themselves.
+
+For a long search: `LOOPS=5000 pytest tests/steps/test_any_loop.py --timeout 0`, with any `LOOPS_SEED`.
+"""
+
+import math
+import os
+import re
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
+
+from monitorkit import MonitorError
+from monitorkit.report.load import read_lines
+from tests.steps.programs import LAYERS, MAX_NORM, OPTIMIZERS, Step, World, run_attached, run_in_lightning
+from tests.support.training import series
+
+DRIVERS = {
+    "attach, given all": partial(run_attached, is_given=True, observes=True),
+    "attach, with observe": partial(run_attached, is_given=False, observes=True),
+    "attach alone": partial(run_attached, is_given=False, observes=False),
+    "automatic": partial(run_in_lightning, is_manual=False, is_declared=True),
+    "manual": partial(run_in_lightning, is_manual=True, is_declared=True),
+    "manual, with its own optimizers": partial(run_in_lightning, is_manual=True, is_declared=False),
+}
+layers, rarely = st.sampled_from(LAYERS), st.sampled_from([False, False, False, True])
+
+
+class Author(RuleBasedStateMachine):
+    """Each rule adds to the program, which is run and judged at the end."""
+
+    def __init__(self, driver):
+        super().__init__()
+        self.driver, self.steps, self.changes, self.resumes = driver, [], [], False
+        self.ways = ["rebuild", "add a group"] + ["add an optimizer"] * (driver != "automatic")
+
+    @initialize(frozen=st.sets(layers, max_size=2), has_scaler=st.booleans())
+    def begin(self, frozen, has_scaler):
+        self.start, self.frozen = (sorted(frozen), has_scaler), set(frozen)
+
+    @precondition(lambda self: len(self.frozen) < 2)
+    @rule(layer=layers)
+    def freeze(self, layer):
+        self.frozen.add(layer)
+        self.changes.append(("freeze", layer))
+
+    @precondition(lambda self: self.frozen)
+    @rule(data=st.data())
+    def unfreeze(self, data):
+        self.frozen.remove(layer := data.draw(st.sampled_from(sorted(self.frozen))))
+        self.changes.append(("unfreeze", layer, data.draw(st.sampled_from(self.ways))))
+
+    @rule(layer=layers, data=st.data())
+    def replace(self, layer, data):
+        self.frozen.discard(layer)
+        self.changes.append(("replace", layer, data.draw(st.sampled_from(self.ways))))
+
+    @rule(kind=st.sampled_from(sorted(OPTIMIZERS)), is_split=st.booleans())
+    def rebuild(self, kind, is_split):
+        self.changes.append(("rebuild", kind, is_split and self.driver != "automatic"))
+
+    @rule(scale=st.sampled_from([None, 8.0, 4096.0]))
+    def swap_the_scaler(self, scale):
+        self.changes.append(("set_scale", scale))
+
+    @rule(has_gradients=st.booleans())
+    def evaluate(self, has_gradients):
+        self.changes.append(("evaluate", has_gradients))
+
+    @precondition(lambda self: self.steps)
+    @rule()
+    def save_and_resume(self):
+        self.resumes = True
+
+    @rule(times=st.integers(1, 3), micro_batches=st.integers(1, 2), clips=st.booleans())
+    def train(self, times, micro_batches, clips):
+        for _ in range(times):
+            self._add(micro_batches=micro_batches, clips=clips)
+
+    @rule(nan=st.sampled_from(["input", *LAYERS]), clips=st.booleans(), is_left_out=rarely)
+    def meet_a_nan(self, nan, clips, is_left_out):
+        self._add(nan=nan, clips=clips, is_taken=not is_left_out)
+
+    @rule()
+    def leave_out_a_step(self):
+        self._add(is_taken=False)
+
+    def _add(self, **fields):
+        self.steps.append(Step(self.changes, resumes=self.resumes, **fields))
+        self.changes, self.resumes = [], False
+
+    def teardown(self):
+        if self.steps:
+            with tempfile.TemporaryDirectory() as folder:
+                judge(self.driver, World(*self.start), self.steps, Path(folder))
+
+
+def judge(driver, world, steps, folder):
+    try:
+        DRIVERS[driver](world, steps, folder)
+    except MonitorError as error:
+        assert "skipped steps in a row" in str(error)  # noqa: PT017
+        return
+    assert all(weight.isfinite().all() for weight in world.model.parameters())
+    totals = series(folder).get("grad_norm/l2/total", {})
+    log = "".join(file.read_text() for file in folder.glob("*/rank0.log"))
+    lines = [line for record in folder.glob("*/record.jsonl") for line in read_lines(record)]
+    facts = {fact.number: fact for fact in world.facts if fact.number is not None}
+    assert totals.keys() <= facts.keys()
+    for number, fact in facts.items():
+        judge_total(totals.get(number), fact, log, is_after_clipping=driver == "attach alone")
+        judge_skip([line for line in lines if line.get("skipped") and line["step"] == number], fact)
+
+
+def judge_total(total, fact, log, is_after_clipping):
+    if total is None:
+        assert not fact.step.is_taken or re.search(rf"step {fact.number}\b.* lacks some values", log), fact
+    elif math.isnan(fact.norm):
+        assert math.isnan(total), fact
+    else:
+        is_clipped = is_after_clipping and fact.step.clips
+        assert total == pytest.approx(min(fact.norm, MAX_NORM) if is_clipped else fact.norm, rel=1e-3), fact
+
+
+def judge_skip(said, fact):
+    moved = [x for x in fact.moved if x is not None]
+    if not math.isnan(fact.norm):
+        assert not said, fact
+        assert all(moved) or not fact.step.is_taken, fact
+    elif any(moved):  # an optimizer came that nothing had told of, after the others had stepped
+        assert all(line["optimizers"] for line in said), fact
+        assert said or fact.has_scaler, fact
+    elif fact.step.is_taken and not fact.has_scaler:
+        assert said, fact
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("driver", DRIVERS)
+def test_totals_are_true_and_skips_are_real_in_any_loop(driver):
+    how = settings(
+        max_examples=int(os.getenv("LOOPS", 8)),
+        stateful_step_count=20,
+        deadline=None,
+        report_multiple_bugs=False,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(seed(int(os.getenv("LOOPS_SEED", 0)))(lambda: Author(driver)), settings=how)
