@@ -2,7 +2,7 @@
 
 import gc
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -34,14 +34,14 @@ class Optimizers(list[Optimizer]):
             self._last_turn.setdefault(index, frozenset([index]))
         self._last_turn.update(dict.fromkeys(stepped, frozenset(stepped)))
 
+    def are_partners(self, one: int, other: int) -> bool:
+        """Whether they have been seen to step on one backward, and have not taken turns since."""
+        return other in self._last_turn.get(one, ()) or one in self._last_turn.get(other, ())
+
     def stepping_with(self, index: int) -> list[int]:
         """It and the others that are expected to step on its backward. Until they have been seen not to, all are."""
-        own, partners = self._last_turn.get(index), []
-        for other in range(len(self)):
-            theirs = self._last_turn.get(other)
-            if own is None or theirs is None or other in own or index in theirs:
-                partners.append(other)
-        return partners
+        seen = self._last_turn.keys()
+        return [other for other in range(len(self)) if not seen >= {index, other} or self.are_partners(index, other)]
 
     def forget_turns(self) -> None:
         self._last_turn.clear()
@@ -79,14 +79,14 @@ def with_inner(optimizer: Optimizer) -> list[Optimizer]:
     return found
 
 
-def existing_optimizers(parameters: Collection[int]) -> list[Optimizer]:
+def existing_optimizers(parameters: Collection[int], retired: Container[Optimizer]) -> list[Optimizer]:
     """The outermost optimizers in this process that hold any of these ids, but for those that share one.
 
     It takes a few tenths of a second. Garbage goes first, so that all ranks find the same.
     """
     gc.collect()
     alive = [x for x in gc.get_objects() if issubclass(type(x), Optimizer) and hasattr(x, "param_groups")]
-    holders = [x for x in alive if not held_by(x).isdisjoint(parameters)]
+    holders = [x for x in alive if not (x in retired or held_by(x).isdisjoint(parameters))]
     wrapped = [inner for x in holders for inner in with_inner(x)[1:]]
     outermost = [x for x in holders if x not in wrapped]
     claims = Counter(held for x in outermost for held in held_by(x))

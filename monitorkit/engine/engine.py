@@ -221,7 +221,7 @@ class Engine:
 
     def abandon_turn(self) -> bool:
         """Drops them instead. Tells whether another plan can still take them."""
-        return self._turns is not None and self._turns.abandon()
+        return self._turns is None or self._turns.abandon()
 
     def note_twin(self, optimizer: Any) -> None:
         """The optimizer that steps has taken the place of the one that was announced, with the same parameters."""
@@ -251,6 +251,8 @@ class Engine:
             self.guards.take_over(earlier.guards)
         with plain_math(self.sources.loop.device):
             self.pipeline.take_over(earlier.pipeline)
+            if is_readable and self._turns and earlier._turns and earlier._turns.is_after_backward():
+                self._turns.after_backward()  # clipping may come before the step
 
     def flush(self) -> None:
         if self.pipeline:

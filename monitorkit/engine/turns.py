@@ -169,8 +169,12 @@ class Turns:
         """Drops the turn's readings, which have missed something. Tells whether they can still be taken again."""
         self._pipeline.withdraw([monitor for monitor, _ in self._judged])
         self._open_turn()
-        is_clipped = self._since_backward is not None and self._since_backward.is_changed()
+        is_clipped = self._since_backward is not None and not self.is_after_backward()
         return self._is_in_batch and not (is_clipped or self._guards.passed)
+
+    def is_after_backward(self) -> bool:
+        """Whether a backward has been told of, and the gradients are still as it left them."""
+        return self._since_backward is not None and not self._since_backward.is_changed()
 
     def _submit(self, readings: Shares) -> None:
         if readings:

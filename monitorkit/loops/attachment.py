@@ -1,5 +1,6 @@
 """The steps of a loop of one's own, told from its model's calls, `observe` and its optimizers."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -23,6 +24,9 @@ from monitorkit.session.session import Launch, Session
 from monitorkit.sinks.base import Sink
 from monitorkit.sinks.record import new_launch
 
+# Enough for a generator that steps after every tenth step of its critic.
+_MOST_STEPS_SAT_OUT = 12
+
 _NO_UPDATE = (
     "monitor.observe was not followed by an optimizer's step. Under accumulation, pass last=False but for the last "
     "micro-batch. Where optimizers take turns, pass the one that is about to step."
@@ -41,7 +45,7 @@ class _Step:
         batch, loss: The latest.
         announced: The optimizers that `observe` took to be about to step.
         awaits_optimizer: None has stepped since the latest `observe`.
-        latecomer: An optimizer that is taking its first step, after the others have ended theirs.
+        latecomer: An optimizer that steps on the gradients of the step before, which did not wait for it.
     """
 
     batch: Any = None
@@ -74,7 +78,8 @@ class Attachment:
         self._session = Session(config, loop, self._launch, sinks if loop.rank == 0 else [])
         self._has_started = self._is_in_epoch = self._is_in_step = self._is_closed = False
         self._starts_early = False  # the loop has been seen to go round the model's own call
-        self._optimizers_known = 0  # their number when the last step ended
+        self._last_stepped: dict[int, int] = {}  # by the optimizer's index, from the step at which it became known
+        self._last_to_step: int | None = None
         self._step = _Step()
         leftovers.watch(self)
         with self._closing_on_error():
@@ -113,6 +118,7 @@ class Attachment:
         """Notes that a micro-batch is about to be run."""
         if self._session.follower.is_updating:
             return
+        self._end_step_if_sat_out()
         self._step.batch = batch
         self._start_step()
         self._loop.tell("batch", batch)
@@ -135,6 +141,7 @@ class Attachment:
         if optimizer is not None and not self._is_closed and loop.unwrap(optimizer) not in loop.optimizers:
             raise ValueError("observe got an optimizer that holds none of the model's parameters")
         self._starts_early |= not self._is_in_step
+        self._end_step_if_sat_out()
         self._end_step_if_repeated(self._about_to_step(optimizer))
         self._start_step()
         loop.has_observed = True
@@ -149,7 +156,7 @@ class Attachment:
         optimizers = self._loop.optimizers
         if optimizer is not None:
             return [index for index, each in enumerate(optimizers) if each is self._loop.unwrap(optimizer)]
-        return list(range(len(optimizers))) if len(optimizers) <= max(len(self._loop.given_optimizers), 1) else []
+        return self._awaited() if len(optimizers) <= max(len(self._loop.given_optimizers), 1) else []
 
     def _end_step_if_repeated(self, due: list[int]) -> None:
         step = self._step
@@ -169,11 +176,23 @@ class Attachment:
             self._session.on(HOOKS["on_before_optimizer_step"], (self._loop.optimizers[index],))
         self._loop.about_to_step = ()
 
+    def _is_latecomer(self, index: int) -> bool:
+        """Whether this optimizer steps on the gradients of the step that has just ended."""
+        step = self._step
+        if self._last_to_step in (None, index) or step.has_run_forward or step.is_observed or step.stepped:
+            return False
+        return not self._is_active(index) or (self._loop.forwards > 0 and not self._starts_early)
+
+    def _end_step_if_sat_out(self) -> None:
+        """When a further pass begins, the partners of the optimizers that have stepped have sat their backward out."""
+        stepped, optimizers = self._step.stepped, self._loop.optimizers
+        if stepped and all(any(optimizers.are_partners(x, y) for y in stepped) for x in self._awaited()):
+            self._end_step()
+
     def _before_step(self, optimizer: Optimizer) -> None:
         index, step = self._loop.optimizers.index(optimizer), self._step
-        is_newcomer = index >= self._optimizers_known > 0
-        if is_newcomer and not (step.has_run_forward or step.is_observed or step.stepped):
-            step.latecomer = optimizer  # on the gradients of the step that has ended
+        if self._is_latecomer(index):
+            step.latecomer = optimizer
             return
         self._starts_early |= not self._is_in_step
         if index in step.stepped:
@@ -190,11 +209,21 @@ class Attachment:
     def _after_step(self, optimizer: Optimizer) -> None:
         step, optimizers = self._step, self._loop.optimizers
         if optimizer is step.latecomer:
-            step.latecomer, self._optimizers_known = None, len(optimizers)
+            index, step.latecomer = optimizers.index(optimizer), None
+            self._last_stepped[index] = self._loop.steps_done
+            optimizers.note_turn({index, self._last_to_step or 0})
         elif self._is_in_step and optimizer in optimizers:
-            step.stepped.add(optimizers.index(optimizer))
-            if step.stepped.issuperset(range(len(optimizers))):
+            self._last_to_step = optimizers.index(optimizer)
+            step.stepped.add(self._last_to_step)
+            if step.stepped.issuperset(self._awaited()):
                 self._end_step()
+
+    def _is_active(self, index: int) -> bool:
+        return self._loop.steps_done - self._last_stepped.get(index, -math.inf) <= _MOST_STEPS_SAT_OUT
+
+    def _awaited(self) -> list[int]:
+        """The optimizers that a step lasts for: all but those that have long stood still."""
+        return [i for i in range(len(self._loop.optimizers)) if i not in self._last_stepped or self._is_active(i)]
 
     def end_epoch(self) -> None:
         """For `over: epoch`, the epoch hooks and the doctor. Without it the run is one epoch."""
@@ -275,9 +304,10 @@ class Attachment:
             return
         loop.is_in_inference = not torch.is_grad_enabled()
         if not loop.is_in_inference:
-            loop.called, loop.forwards, self._step.has_run_forward = module, loop.forwards + 1, True
+            loop.called = module
             if not loop.reruns_loss:
                 self.see(dict(enumerate(args)) | kwargs)
+            loop.forwards, self._step.has_run_forward = loop.forwards + 1, True
 
     def _after_call(self, *_: object) -> None:
         self._loop.is_in_inference = self._loop.is_in_deferred_forward = False
@@ -298,7 +328,10 @@ class Attachment:
 
     def _end_step(self) -> None:
         loop, step = self._loop, self._step
-        self._is_in_step, self._step, self._optimizers_known = False, _Step(), len(loop.optimizers)
+        self._is_in_step, self._step = False, _Step()
+        for index in range(len(loop.optimizers)):
+            if index in step.stepped or index not in self._last_stepped:
+                self._last_stepped[index] = loop.steps_done
         outputs = None if step.loss is None else {"loss": step.loss}
         with self._closing_on_error():
             loop.tell("optimization")

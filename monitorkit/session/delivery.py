@@ -41,7 +41,7 @@ class Delivery:
         for method in _METHODS:
             self._takers[method] = [sink for sink in sinks if getattr(type(sink), method) is not getattr(Sink, method)]
         self._keys: dict[tuple[object, str], list[str]] = {}  # by job and stat
-        self._surveyed: set[Job] = set()
+        self._surveyed: dict[Job, int] = {}  # with the number of layers that its source then lacked
         self.last_seen: dict[str, str] = {}
 
     def tell(self, method: str, *args: Any) -> None:
@@ -90,7 +90,7 @@ class Delivery:
                 self._add_to_row(rows.setdefault(report.step, {}), report)
             if report.is_empty:
                 self._explain(report, sources)
-            elif report.job not in self._surveyed:
+            elif not report.is_count:
                 self._survey(report.job, sources)
         if self._record:
             self._record.add_reports(shown)
@@ -124,10 +124,13 @@ class Delivery:
             self._record.is_cut_short = True
 
     def _survey(self, job: Job, sources: Sources) -> None:
-        """After a job's first values, says which tensors its groups leave out."""
-        self._surveyed.add(job)
+        """Says which tensors a job's groups leave out: after its first values, and whenever they become more."""
+        source = sources[job.spec.source]
+        if self._surveyed.get(job, -1) >= len(source.absent):
+            return
+        self._surveyed[job] = len(source.absent)
         if job.spec.group_by != ("tensor",) and "charts" in job.spec.to and not job.optimizer:
-            layers, reason = sources[job.spec.source].left_out(job)
+            layers, reason = source.left_out(job)
             if layers:
                 self.note_caveat(left_out_by(job.spec.name, [layer.name for layer in layers], reason), is_shown=True)
 

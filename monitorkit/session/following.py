@@ -19,8 +19,6 @@ from monitorkit.session import process_hooks
 
 # More than this are one for each parameter, and step within backward.
 _MOST_FOUND = 8
-# Enough for a generator that steps after every tenth step of its critic.
-_STEPS_TO_CONFIRM = 12
 
 
 class Listener(Protocol):
@@ -52,8 +50,6 @@ class Follower:
         self._declared: list[Optimizer] = []
         self._frozen: list[Tensor] = []  # the parameters that no optimizer holds, and that need none yet
         self._searched_for: set[int] = set()
-        self._unconfirmed: list[Optimizer] = []  # found by a search, and not yet seen to step
-        self._found_at = 0
         self._replaced: WeakSet[Optimizer] = WeakSet()
         self._foreign: WeakSet[Optimizer] = WeakSet()
         self._updating: list[Optimizer] = []  # those whose gradients are final, and whose step has not returned
@@ -75,14 +71,16 @@ class Follower:
 
     def outline(self) -> list[object]:
         """What a plan depends on. It is cheap enough to compare at every batch."""
-        return [(type(x), [len(group["params"]) for group in x.param_groups]) for x in self._optimizers]
+        sizes = [(type(x), [len(group["params"]) for group in x.param_groups]) for x in self._optimizers]
+        return [*sizes, self._loop.declared_scaler() is None, self._loop.is_uneven()]
 
     def refresh(self) -> None:
         """Between two steps, takes over what the loop declares."""
         loop = self._loop
-        if not loop.is_told_late and (scaler := loop.declared_scaler()) is not None:
-            loop.scaler = scaler
+        if not loop.is_told_late and (loop.declared_scaler() is not None or not loop.is_manual):
+            loop.scaler = loop.declared_scaler()
         if (declared := list(loop.declared_optimizers())) != self._declared:
+            self._replaced.update(x for x in self._optimizers if x not in declared)
             self._declared = declared
             self._follow(declared)
             self.search()
@@ -100,25 +98,22 @@ class Follower:
             return
         if again or not self._searched_for.issuperset(wanted):
             self._searched_for.update(wanted)
-            found = [x for x in existing_optimizers({*wanted}) if held.isdisjoint(held_by(x))]
-            found = list(map(self._loop.unwrap, found))
-            if len(found) <= _MOST_FOUND:
-                self._unconfirmed, self._found_at = [*self._unconfirmed, *found], self._loop.step()
-                in_model_order = sorted(found, key=lambda x: next(i for i, p in enumerate(wanted) if p in held_by(x)))
-                self._follow([*self._optimizers, *in_model_order])
+            found = [x for x in existing_optimizers({*wanted}, self._replaced) if held.isdisjoint(held_by(x))]
+            if 0 < len(found) <= _MOST_FOUND:
+                self._take_in(list(map(self._loop.unwrap, found)))
 
-    def drop_unconfirmed(self, step: int) -> None:
-        """An optimizer that was found and then sat out some steps may be a leftover. Its first step brings it back."""
-        if (
-            self._unconfirmed
-            and step >= self._found_at + _STEPS_TO_CONFIRM
-            and len(self._unconfirmed) < len(self._optimizers)
-        ):
-            self._follow([x for x in self._optimizers if x not in self._unconfirmed])
-            self._unconfirmed = []
+    def _take_in(self, found: list[Optimizer]) -> None:
+        """In the order of the model's parameters. They first take the places of those that have none left."""
+        positions = {id(parameter): position for position, parameter in enumerate(self._loop.model.parameters())}
+        found = sorted(found, key=lambda x: min(positions[held] for held in held_by(x) & positions.keys()))
+        followed = []
+        for optimizer in self._optimizers:
+            is_obsolete = held_by(optimizer).isdisjoint(positions)
+            followed.append(found.pop(0) if found and is_obsolete else optimizer)
+        self._follow([*followed, *found])
 
     def _follow(self, optimizers: list[Optimizer]) -> None:
-        if len(optimizers) != len(self._optimizers):
+        if len(optimizers) < len(self._optimizers):
             self._optimizers.forget_turns()
         self._optimizers[:] = optimizers
         for optimizer in [x for x in self._gates if x not in optimizers]:
@@ -145,7 +140,7 @@ class Follower:
 
     def before_any_step(self, optimizer: Optimizer) -> None:
         if optimizer not in self._optimizers and not self._updating and not compat.in_backward():
-            self.adopt(optimizer)
+            self.adopt(self._loop.unwrap(optimizer))
 
     def adopt(self, optimizer: Optimizer) -> bool:
         """Follows an optimizer that is about to step, if it is the model's. Tells whether it is followed now."""
@@ -165,11 +160,14 @@ class Follower:
         followed.insert(self._optimizers.index(replaced[0]) if replaced else len(followed), optimizer)
         self._replaced.update(replaced)
         self._follow(followed)
+        self._searched_for -= held_by(*replaced)
         self._listener.note_surprise(optimizer if is_twin else None)
         return True
 
     def _is_part_of_a_followed(self, optimizer: Optimizer, own: set[int]) -> bool:
         """Or a wrapper of one. A loop that steps for the model's code steps what it has declared."""
+        if optimizer in self._loop.declared_optimizers():
+            return False
         if not (self._loop.is_manual or self._loop.is_told_late or own.isdisjoint(held_by(*self._declared))):
             return True
         return any(optimizer in with_inner(x) or x in with_inner(optimizer) for x in self._optimizers)
@@ -187,14 +185,13 @@ class Follower:
 
     def _begin_step(self, optimizer: Optimizer) -> None:
         if optimizer not in self._updating:
-            if optimizer in self._unconfirmed:
-                self._unconfirmed.remove(optimizer)
             self._loop.before_step(optimizer)
             self._updating.append(optimizer)
 
     def _verdict(self, optimizer: Optimizer) -> Tensor | bool:
         if self._loop.is_replaying:
             return False
+        self._drop_unused_scaler(optimizer)
         self._begin_step(optimizer)
         guards = self._listener.guards
         return guards.verdict(optimizer) if guards and optimizer in self._optimizers else False
@@ -217,7 +214,7 @@ class Follower:
     def on_scale(self, scaler: Any, outputs: Any) -> None:
         loop = self._loop
         is_known = scaler in self._scalers or scaler is loop.declared_scaler()
-        if is_known or (scaler.is_enabled() and _reaches(outputs, set(map(id, loop.model.parameters())))):
+        if is_known or _reaches(outputs, set(map(id, loop.model.parameters()))):
             self._scalers.add(scaler)
             loop.scaler = scaler
 
@@ -244,8 +241,20 @@ class Follower:
 
     def after_scale_update(self, scaler: Any) -> None:
         """The next step has a scale only if its loss is seen to get one."""
-        if self._loop.is_told_late and scaler is self._loop.scaler and scaler in self._scalers:
+        if scaler is self._loop.scaler and self._is_in_users_hands(scaler):
             self._loop.scaler = None
+
+    def _is_in_users_hands(self, scaler: Any) -> bool:
+        return scaler in self._scalers and (self._loop.is_told_late or scaler is not self._loop.declared_scaler())
+
+    def _drop_unused_scaler(self, optimizer: Optimizer) -> None:
+        """One that scaled a loss whose step never came, and has nothing to do with this step."""
+        scaler = self._loop.scaler
+        if self._is_in_scaler or scaler is None or not (scaler.is_enabled() and self._is_in_users_hands(scaler)):
+            return
+        if not compat.is_unscaled(scaler, optimizer):
+            self._loop.scaler = None
+            self._listener.note_surprise(None)
 
 
 def _reaches(outputs: Any, parameters: Collection[int]) -> bool:

@@ -55,6 +55,12 @@ def _scale(method: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
     return method(scaler, outputs)
 
 
+def _unscale(method: Callable[..., Any], scaler: GradScaler, optimizer: Optimizer) -> None:
+    for listener in list(SCALERS.listeners):
+        listener.before_any_step(optimizer)
+    method(scaler, optimizer)
+
+
 def _step(method: Callable[..., Any], scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
     with ExitStack() as stack:
         for listener in list(SCALERS.listeners):
@@ -69,9 +75,9 @@ def _update(method: Callable[..., Any], scaler: GradScaler, *args: Any, **kwargs
 
 
 def _wrap_scalers(undo: ExitStack) -> None:
-    """torch has no hooks for a GradScaler, so its class and its subclasses get wrappers of three methods."""
+    """torch has no hooks for a GradScaler, so its class and its subclasses get wrappers."""
     for cls in _with_subclasses(GradScaler):
-        for name, wrapper in (("scale", _scale), ("step", _step), ("update", _update)):
+        for name, wrapper in (("scale", _scale), ("unscale_", _unscale), ("step", _step), ("update", _update)):
             if (method := vars(cls).get(name)) is not None:
                 setattr(cls, name, _around(method, wrapper))
                 undo.callback(setattr, cls, name, method)

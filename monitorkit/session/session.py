@@ -46,8 +46,8 @@ from monitorkit.sources.base import Sources
 
 # Layers may still be added, wrapped or sharded after these, so they run on a plan of their own.
 _EARLY = ("setup", "on_load_checkpoint")
-# At these, the plan is compared with the model and its optimizers.
-_LOOKING = ("on_train_start", "on_train_batch_start", "on_before_backward", "on_validation_start", "on_train_epoch_end")
+# The plan is compared with the model and its optimizers at these, and before the backward of a step that is due.
+_BETWEEN_STEPS = ("on_train_start", "on_train_batch_start", "on_validation_start", "on_train_epoch_end")
 # Some models make a layer without weights, such as their loss, anew in every forward pass.
 _MOST_WEIGHTLESS_CHANGES = 3
 
@@ -129,10 +129,14 @@ class Session:
 
     def _dispatch(self, hook: Hook, args: Sequence[Any]) -> None:
         name = hook.name
-        if name in _LOOKING:
+        if name in _BETWEEN_STEPS or (name == "on_before_backward" and not self._is_idle()):
             self._look_again(name)
-        elif name == "on_train_batch_end":
-            self._is_in_batch = False
+        elif hook.per_optimizer and args and args[0] not in self._run.loop.optimizers:
+            self._look_again(name)
+            if not self.follower.adopt(args[0]):
+                return
+        if hook.in_training_batch and hook.event:
+            self._is_in_batch = hook.event == "batch_start"
         assert self._engine is not None
         assert self._hub is not None
         if name == "on_exception":
@@ -182,7 +186,7 @@ class Session:
         loop = self._run.loop
         if is_first and self._clock.is_fitting:
             self.follower.start()
-        self._planned_for, self._structure = self._outline(), Structure(loop.model)
+        self._planned_for, self._structure = self.follower.outline(), Structure(loop.model)
         sources = Sources(loop, lambda: self._clock.first_step)
         self._engine_cleanup.push(sources.cleanup)
         stages = ("train", "validate") if self._clock.is_fitting else (loop.stage,)
@@ -253,27 +257,23 @@ class Session:
     def guards(self) -> Guards | None:
         return None if self._engine is None else self._engine.guards
 
-    def _outline(self) -> list[object]:
-        return [self.follower.outline(), self._run.loop.is_uneven()]
-
     def _look_again(self, hook: str) -> None:
         """Plans anew if the model or its optimizers are not those of the plan. An idle step leaves the model alone."""
         assert self._engine is not None
-        assert self._structure is not None
-        is_mid_step, is_idle = hook == "on_before_backward", self._engine.is_idle()
-        if not self._clock.is_fitting or self._config.options.dry_run or (is_mid_step and is_idle):
+        if not self._clock.is_fitting or self._config.options.dry_run:
             return
-        if hook == "on_train_batch_start" and self._clock.micro_batch == 0:
-            self.follower.drop_unconfirmed(self._clock.train_step)
+        is_mid_step = hook not in _BETWEEN_STEPS
         self.follower.refresh()
         if hook == "on_train_start" and not self._run.loop.optimizers:
             self.follower.search(again=True)  # a library may make its optimizer only now
-        is_rebuilt = not (is_idle and hook == "on_train_batch_start") and self._is_rebuilt(is_mid_step)
-        if is_rebuilt or self._planned_for != self._outline():
+        is_rebuilt = not (hook == "on_train_batch_start" and self._is_idle()) and self._is_rebuilt(is_mid_step)
+        if is_rebuilt or self._planned_for != self.follower.outline():
             self.follower.search()
             self._engine.end_turn()
             self._replan(is_mid_step, is_readable=True)
-        self._is_in_batch |= hook == "on_train_batch_start"
+
+    def _is_idle(self) -> bool:
+        return self._engine is not None and self._engine.is_idle()
 
     def _is_rebuilt(self, is_mid_step: bool) -> bool:
         """Within a step only parameters count, and not those that sharding swaps in and out."""

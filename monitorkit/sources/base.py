@@ -70,7 +70,7 @@ class Source:
         self.model = context.loop.model
         self.optimizers = context.optimizers
         self.error: Exception | None = None  # what kept it from preparing this batch's tensors
-        self.absent: set[Layer] = set()  # the layers that gave nothing in its latest reading
+        self.absent: set[Layer] = set()  # the layers that its readings have had to leave out
 
     def read(self, layer: Layer) -> Tensor | None:
         """The layer's tensor as it is now, or `None`. It must change nothing, and should not wait for the device."""

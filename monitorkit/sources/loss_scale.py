@@ -44,7 +44,7 @@ class LossScale:
 
     def callbacks(self) -> dict[str, Callable[..., None]]:
         """What has to be called in every batch, by hook. The plainest loop with no scaler needs nothing."""
-        if not (self.is_on or self._loop.has_free_steps):
+        if self._loop.scaler is None and not self._loop.has_free_steps:
             return {}
         return {
             "on_train_batch_start": self._before_batch,

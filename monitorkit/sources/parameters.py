@@ -1,6 +1,6 @@
 """The `param`, `buffer` and `grad` sources."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -41,13 +41,18 @@ class Gradients(Source):
 
     def __init__(self, context: Sources) -> None:
         super().__init__(context)
-        held = held_by(*self.optimizers)
-        self._unheld = [p for p in self.model.parameters() if self.optimizers and p.requires_grad and id(p) not in held]
-        self._strays: set[Tensor] = set()  # those of them that have been seen with a gradient
+        self._unheld: dict[Layer, Tensor] = {}  # the parameters that no optimizer holds
+
+    def prepare(self, job: Job, probe: Probe, fields: Collection[str], layers: Sequence[Layer]) -> None:
+        if probe.optimizer == 0 and self.optimizers:
+            held = held_by(*self.optimizers)
+            for layer, parameter in zip(layers, current(layers), strict=True):
+                if parameter is not None and id(parameter) not in held:
+                    self._unheld[layer] = parameter
 
     def read_all(self, layers: Sequence[Layer], probe: Probe, hook: str) -> Iterator[Tensors]:
         parameters, loss_scale = current(layers), self.context.loss_scale
-        self._strays.update(parameter for parameter in self._unheld if parameter.grad is not None)
+        self.absent.update(layer for layer, parameter in self._unheld.items() if parameter.grad is not None)
         for index, ids in self._owners(parameters, probe).items():
             if probe.optimizer is None and index is not None and loss_scale.is_stale(index):
                 continue
@@ -79,8 +84,7 @@ class Gradients(Source):
         return owners | {None: left}
 
     def left_out(self, job: Job) -> tuple[list[Layer], str]:
-        is_at_a_step = job.optimizer is not None
-        layers = [layer for layer in job.own_read.layers if is_at_a_step and layer.whole.original in self._strays]
+        layers = [] if job.optimizer is None else super().left_out(job)[0]
         return layers, "no optimizer holds them, though they get gradients"
 
     def why_empty(self, hook: str) -> str:

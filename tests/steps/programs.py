@@ -48,7 +48,7 @@ class Fact:
     norm: float
     has_scaler: bool
     number: int | None = None  # as monitorkit counts
-    moved: list = field(default_factory=list)  # for each optimizer
+    moved: list = field(default_factory=list)  # for each optimizer that has something to train
 
 
 class Model(nn.Module):
@@ -62,6 +62,14 @@ class Model(nn.Module):
 
 def loss_of(model, x):
     return (model(x) - 1).square().mean()
+
+
+def held(optimizer):
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+def is_training(optimizer):
+    return any(p.requires_grad for p in held(optimizer))
 
 
 class World:
@@ -88,7 +96,7 @@ class World:
 
     def unfreeze(self, name, how):
         layer = self.model.get_submodule(name).requires_grad_(True)
-        if not any(p is layer.weight for x in self.optimizers for group in x.param_groups for p in group["params"]):
+        if not any(p is layer.weight for x in self.optimizers for p in held(x)):
             self._take_in(layer, how)
 
     def replace(self, name, how):
@@ -96,6 +104,9 @@ class World:
         setattr(self.model, name, new)
         for group in (group for optimizer in self.optimizers for group in optimizer.param_groups):
             group["params"] = [p for p in group["params"] if p is not old.weight and p is not old.bias]
+        for optimizer in self.optimizers:
+            for parameter in old.parameters():
+                optimizer.state.pop(parameter, None)
         self.optimizers = [x for x in self.optimizers if any(group["params"] for group in x.param_groups)]
         self._take_in(new, how if self.optimizers else "rebuild")
 
@@ -127,7 +138,7 @@ class World:
         pairs = zip(shadow.parameters(), self.model.parameters(), strict=True)
         norm = math.sqrt(sum(twin.grad.square().sum().item() for twin, p in pairs if p.requires_grad))
         self.facts.append(Fact(step, math.nan if self._victim(step) is not None else norm, self.scaler.is_enabled()))
-        self._before = [[p.clone() for group in x.param_groups for p in group["params"]] for x in self.optimizers]
+        self._before = [[p.clone() for p in held(x)] for x in self.optimizers]
         return batches
 
     def _victim(self, step):
@@ -140,20 +151,20 @@ class World:
 
     def update(self, step):
         if step.is_taken:
+            optimizers = [x for x in self.optimizers if is_training(x)]
             if step.clips:
-                for optimizer in self.optimizers:
+                for optimizer in optimizers:
                     self.scaler.unscale_(optimizer)
                 nn.utils.clip_grad_norm_(self.trainable(), MAX_NORM)
-            for optimizer in self.optimizers:
+            for optimizer in optimizers:
                 self.scaler.step(optimizer)
             self.scaler.update()
         self.model.zero_grad()
 
     def note_outcome(self):
         for optimizer, before in zip(self.optimizers, self._before, strict=True):
-            now = [p for group in optimizer.param_groups for p in group["params"]]
-            is_training = any(p.requires_grad for p in now)
-            self.facts[-1].moved.append(not all(map(torch.equal, now, before)) if is_training else None)
+            if is_training(optimizer):
+                self.facts[-1].moved.append(not all(map(torch.equal, held(optimizer), before)))
 
 
 def run_attached(world, steps, folder, is_given, observes):
@@ -174,8 +185,8 @@ def run_attached(world, steps, folder, is_given, observes):
                 world.scaler.scale(loss).backward()
                 if observes:
                     monitor.observe(loss, last=index == step.micro_batches)
-            world.facts[-1].number = monitor._loop.step() if observes or step.is_taken else None
             world.update(step)
+            world.facts[-1].number = monitor._session._clock.train_step if observes or step.is_taken else None
             world.note_outcome()
     finally:
         monitor.close()

@@ -3,6 +3,7 @@
 For a long search: `LOOPS=5000 pytest tests/steps/test_any_loop.py --timeout 0`, with any `LOOPS_SEED`.
 """
 
+import gc
 import math
 import os
 import re
@@ -11,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, seed, settings
+from hypothesis import HealthCheck, note, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
@@ -97,6 +98,7 @@ class Author(RuleBasedStateMachine):
     def teardown(self):
         if self.steps:
             with tempfile.TemporaryDirectory() as folder:
+                note(f"{self.driver!r}, {self.start}, {self.steps}")
                 judge(self.driver, World(*self.start), self.steps, Path(folder))
 
 
@@ -120,6 +122,8 @@ def judge(driver, world, steps, folder):
 def judge_total(total, fact, log, is_after_clipping):
     if total is None:
         assert not fact.step.is_taken or re.search(rf"step {fact.number}\b.* lacks some values", log), fact
+    elif not fact.step.is_taken and "grad_norm leaves out" in log:
+        pass  # only a step can show that a new optimizer holds them
     elif math.isnan(fact.norm):
         assert math.isnan(total), fact
     else:
@@ -128,15 +132,23 @@ def judge_total(total, fact, log, is_after_clipping):
 
 
 def judge_skip(said, fact):
-    moved = [x for x in fact.moved if x is not None]
     if not math.isnan(fact.norm):
         assert not said, fact
-        assert all(moved) or not fact.step.is_taken, fact
-    elif any(moved):  # an optimizer came that nothing had told of, after the others had stepped
+        assert all(fact.moved) or not fact.step.is_taken, fact
+    elif any(fact.moved):  # an optimizer came that nothing had told of, after the others had stepped
         assert all(line["optimizers"] for line in said), fact
         assert said or fact.has_scaler, fact
     elif fact.step.is_taken and not fact.has_scaler:
         assert said, fact
+
+
+@pytest.fixture(autouse=True)
+def _small_heap():
+    """Each search for optimizers would otherwise walk all that the test process has imported."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.mark.filterwarnings("ignore")
