@@ -42,6 +42,7 @@ class Loop:
         is_told_late: It learns of a backward pass only afterwards, with a loss that has no scale.
         about_to_step: The indices of the optimizers that will step on the latest backward, if it has been told.
         forwards: A count that rises with each forward pass that has gradients, if it sees those.
+        has_missed_forward: It learnt of this step only after the forward pass.
         sums_losses: The loss of each micro-batch is already its share of the step's.
         is_replaying: The model is being run again, for a diagnosis.
         has_metrics: It sees what the model logs.
@@ -62,6 +63,7 @@ class Loop:
     has_metrics = True
     about_to_step: Sequence[int] = ()
     forwards = 0
+    has_missed_forward = False
     sums_losses = False
     is_replaying = False
     hooks: Collection[str] | None = None

@@ -47,6 +47,13 @@ def test_wandb_names():
     assert [(sink.prefix, sink.axis) for sink in sinks] == [("a-", "trainer/global_step"), ("", "global_step")]
 
 
+def test_tables_of():
+    model = torch.nn.Sequential(norm := torch.nn.BatchNorm1d(2))
+    assert list(compat.tables_of(model)[0].values()) == [norm]
+    _, parameters, buffers = compat.tables_of(norm)
+    assert (list(parameters), list(buffers)) == (["weight", "bias"], [name for name, _ in norm.named_buffers()])
+
+
 def test_in_backward():
     seen = []
     x = torch.ones((), requires_grad=True)

@@ -159,8 +159,14 @@ class Engine:
             self.state.end_restored_epoch()
         due: dict[tuple[Hook, int | None], list[Job]] = {}
         for monitor in self.table.in_batch.get(hook.stage, ()):
+            job = monitor.job
+            if (
+                self.sources.loop.has_missed_forward
+                and job.spec.source_info.is_per_sample
+                and not monitor.precedes_step
+            ):
+                monitor.last_read = n
             if monitor.is_due(n):
-                job = monitor.job
                 if job.hook in self._active.listened_hooks:
                     due.setdefault((job.hook, job.optimizer), []).append(job)
                 if monitor.precedes_step and self.guards and job.spec.rule and n >= job.spec.rule.after:

@@ -1,5 +1,6 @@
 """The steps of a loop of one's own, told from its model's calls, `observe` and its optimizers."""
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -140,7 +141,7 @@ class Attachment:
                 self._session.follower.adopt(loop.unwrap(optimizer))
         if optimizer is not None and not self._is_closed and loop.unwrap(optimizer) not in loop.optimizers:
             raise ValueError("observe got an optimizer that holds none of the model's parameters")
-        self._starts_early |= not self._is_in_step
+        self._note_if_unannounced()
         self._end_step_if_sat_out()
         self._end_step_if_repeated(self._about_to_step(optimizer))
         self._start_step()
@@ -150,6 +151,12 @@ class Attachment:
             self._session.on(HOOKS["on_before_backward"], (loss,))
             if last and not loop.is_within_window():
                 self._read_gradients(self._about_to_step(optimizer))
+
+    def _note_if_unannounced(self) -> None:
+        """A loop that goes round the model's own call has its later steps begun as soon as the one before has ended."""
+        if not self._is_in_step:
+            self._starts_early = self._loop.has_missed_forward = True
+            self._messages.once("The model itself was not called, so this step has no activations.", level=logging.INFO)
 
     def _about_to_step(self, optimizer: Any) -> list[int]:
         """Those that `attach` was given step together unless one is named. Of any others, only their steps tell."""
@@ -194,7 +201,7 @@ class Attachment:
         if self._is_latecomer(index):
             step.latecomer = optimizer
             return
-        self._starts_early |= not self._is_in_step
+        self._note_if_unannounced()
         if index in step.stepped:
             if step.awaits_optimizer:
                 self._messages.once(_UNNAMED_TURN)
@@ -336,7 +343,7 @@ class Attachment:
         with self._closing_on_error():
             loop.tell("optimization")
             self._session.on(HOOKS["on_train_batch_end"], (outputs, step.batch, max(loop.batches_seen - 1, 0)))
-        loop.steps_done += 1
+        loop.steps_done, loop.has_missed_forward = loop.steps_done + 1, False
         loop.tell("fetch")
         if self._starts_early and not (self._is_closed or loop.should_stop):
             self._start_step()

@@ -149,7 +149,7 @@ class Plan:
         caveats: The same, where whoever reads the values should know it too.
         buffers: What a skipped step has to put back.
         idle: The monitors whose stages this call of the Trainer does not run.
-        inapplicable: The optional monitors that match nothing in this model, each with the reason.
+        inapplicable: The monitors that do not apply to this model or its optimizers, each with the reason.
         unreadable: The observers that cannot work under this strategy, each with the reason.
     """
 

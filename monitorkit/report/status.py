@@ -108,10 +108,12 @@ class _Tally:
 
     def _totals(self, layout: Layout) -> Iterator[tuple[int, int, str]]:
         monitors, label = self._reader.ledger.monitors, layout.monitor
-        monitor, names = monitors.get(words.monitor_name(label, monitors), {}), key_numbers(monitors)
+        base = words.monitor_name(label, monitors)
+        monitor, names = monitors.get(base, {}), key_numbers(monitors)
         for column, stat in enumerate(layout.stats if TOTAL in layout.groups else ()):
             if is_shown(stat, monitor) and not split_history(stat)[1]:
-                name = names.get((label, stat), f"{label}/{stat}")
+                variant = label.removeprefix(base)  # such as `.opt1`, which several monitors of one number may have
+                name = names.get((label, stat), f"{names.get((base, stat), base)}{variant}/{stat}")
                 self._titles[name] = words.name_of(stat, monitor).removeprefix("the ") if "/" not in name else name
                 yield column, layout.groups.index(TOTAL), name
 

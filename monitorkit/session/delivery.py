@@ -63,7 +63,7 @@ class Delivery:
 
     def note_caveat(self, text: str, is_shown: bool = False) -> None:
         """It goes to the log, `status` and the page."""
-        if self._messages.is_news(text):
+        if self._messages.is_news(("caveat", text)):
             log.info("%s", text, extra=SHOWN if is_shown else NOT_SHOWN)
             self._ledger.caveats.append(text)
             if self._record:

@@ -221,9 +221,11 @@ class Session:
             messages.once(remark, level=logging.INFO)
         for caveat in plan.caveats:
             self._delivery.note_caveat(caveat, is_shown=True)
+        optional = {spec.name for spec in self._config.monitors if spec.optional}  # whose layers may be misspelt
         for name, reason in plan.inapplicable.items():
             if messages.is_news((name, "off")):
-                log.warning("%s is off: %s", name, reason, extra=NOT_SHOWN)  # the opening line names it
+                level = logging.WARNING if name in optional else logging.INFO
+                log.log(level, "%s is off: %s", name, reason, extra=NOT_SHOWN)  # the opening line names it
             self._delivery.note_unchecked(Unchecked(name, "it matches nothing in this model", "none"))
         for name, reason in plan.unreadable.items():
             self._delivery.note_unchecked(Unchecked(name, reason))

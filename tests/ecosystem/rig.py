@@ -54,18 +54,22 @@ class Watch:
         self._norm = None
         self.cleanup = ExitStack()
 
-    def follow(self, model, *others):
-        """Names the model, and any other modules whose weights count, such as its moving average."""
+    def follow(self, model, *others, first=None):
+        """Names the model, and any other modules whose weights count, such as its moving average.
+
+        Args:
+            first: Where optimizers take turns, the part of the model that the first one trains, with its `optimizer`.
+        """
         self.modules = [model, *others]
         backward = torch.autograd.backward
 
         def measured(*args, **kwargs):
             backward(*args, **kwargs)
-            gradients = [x.grad.double() for x in model.parameters() if x.grad is not None]
+            gradients = [x.grad.double() for x in (first or model).parameters() if x.grad is not None]
             self._norm = math.sqrt(sum(x.square().sum().item() for x in gradients))
 
-        def after_step(*_):
-            if self._norm is not None:
+        def after_step(optimizer, *_):
+            if self._norm is not None and (first is None or optimizer is first.optimizer):
                 self.norms.append(self._norm)
             self._norm = None
 
@@ -94,7 +98,7 @@ class Watch:
     def for_trainer(self):
         return [monitorkit.TransformersCallback.from_preset(self._presets, **self._arguments)] if self._presets else []
 
-    def attach(self, model, optimizer):
+    def attach(self, model, optimizer=None):
         if not self._presets:
             return nullcontext(SimpleNamespace(observe=lambda loss: None, end_epoch=lambda: None))
         return monitorkit.attach(model, optimizer, self._presets, **self._arguments)

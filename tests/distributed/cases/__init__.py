@@ -15,6 +15,7 @@ from tests.distributed.cases.diagnosis import (
 from tests.distributed.cases.exchange import collectives, experts, failing_function, lost_gradient, uneven_validation
 from tests.distributed.cases.refusals import REFUSALS, refusal, tensor_parallel_region, unreduced_gradients
 from tests.distributed.cases.rules import clip, loss_rule, resumed, skip, two_epochs
+from tests.distributed.cases.uneven import LOSS_GUARD, failing_check, joined, two_optimizers
 from tests.distributed.cases.values import audit, dtensor_activations, evaluation, everything, features, weight_channels
 from tests.distributed.model import SETUPS
 
@@ -63,8 +64,19 @@ def _cases():
         yield f"uneven-{entry}", 2, partial(uneven_validation, entry)
     for action in ("stop", "raise"):
         yield f"loss-{action}", 2, partial(loss_rule, action)
-    for case in (experts, lost_gradient, failing_function, unreduced_gradients, features):
+    for case in (
+        experts,
+        lost_gradient,
+        failing_function,
+        unreduced_gradients,
+        features,
+        failing_check,
+        two_optimizers,
+    ):
         yield case.__name__, 2, case
+    for preset in ("health", "doctor", "flight_recorder"):
+        yield f"joined-{preset}", 2, partial(joined, preset)
+    yield "joined_loss_guard", 2, partial(joined, LOSS_GUARD, ())
     yield "two_epochs", 2, partial(two_epochs, SETUPS["ddp"])
     for name in ("ddp_on_4", "hsdp"):
         yield f"resumed-{name}", 4, partial(resumed, SETUPS[name])

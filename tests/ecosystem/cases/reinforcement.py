@@ -19,10 +19,10 @@ class Rows(KVWriter):
         self.rows.append({key: float(value) for key, value in key_values.items() if not key.startswith("time/")})
 
 
-def learn(watch, agent, optimizers, timesteps):
+def learn(watch, agent, timesteps, first=None):
     agent.set_logger(logger := Logger(None, [rows := Rows()]))
-    watch.follow(agent.policy)
-    with watch.attach(agent.policy, optimizers):
+    watch.follow(agent.policy, first=first)
+    with watch.attach(agent.policy):
         agent.learn(timesteps, log_interval=1)
     logger.dump()
     return rows.rows
@@ -30,19 +30,19 @@ def learn(watch, agent, optimizers, timesteps):
 
 def ppo(watch, steps):
     agent = sb3.PPO("MlpPolicy", "CartPole-v1", n_steps=32, batch_size=16, n_epochs=2, max_grad_norm=math.inf, **_SMALL)
-    return learn(watch, agent, agent.policy.optimizer, 8 * steps)
+    return learn(watch, agent, 8 * steps)
 
 
 def dqn(watch, steps):
     sizes = {"buffer_size": 4096, "learning_starts": _WARM_UP, "target_update_interval": 40}
     agent = sb3.DQN("MlpPolicy", "CartPole-v1", max_grad_norm=math.inf, **sizes, **_SMALL)
-    return learn(watch, agent, agent.policy.optimizer, _WARM_UP + 4 * steps)
+    return learn(watch, agent, _WARM_UP + 4 * steps)
 
 
 def sac(watch, steps):
     sizes = {"buffer_size": 4096, "learning_starts": _WARM_UP, "batch_size": 32}
     agent = sb3.SAC("MlpPolicy", "Pendulum-v1", ent_coef=0.1, **sizes, **_SMALL)
-    return learn(watch, agent, [agent.critic.optimizer, agent.actor.optimizer], _WARM_UP + steps)
+    return learn(watch, agent, _WARM_UP + steps, first=agent.actor)
 
 
 CASES = [
