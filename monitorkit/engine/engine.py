@@ -160,11 +160,7 @@ class Engine:
         due: dict[tuple[Hook, int | None], list[Job]] = {}
         for monitor in self.table.in_batch.get(hook.stage, ()):
             job = monitor.job
-            if (
-                self.sources.loop.has_missed_forward
-                and job.spec.source_info.is_per_sample
-                and not monitor.precedes_step
-            ):
+            if self.sources.loop.has_missed_forward and job.spec.source_info.layers == "module":
                 monitor.last_read = n
             if monitor.is_due(n):
                 if job.hook in self._active.listened_hooks:

@@ -19,7 +19,7 @@ class Twins(dist.ProcessGroup):
         super().__init__(rank, size)
         self.collectives = 0
 
-    def getBackendName(self):  # noqa: N802
+    def getBackendName(self):
         return _BACKEND
 
     def _take(self, tensors):

@@ -11,7 +11,6 @@ import monitorkit
 from tests.distributed.cases.common import error_of
 from tests.steps.loops import loss_of, mlp, norm_of
 
-
 LOSS_GUARD = {"skip": {"source": "run", "stats": "loss", "when": {"above": 100}, "then": "skip_step"}}
 
 
@@ -61,7 +60,7 @@ def failing_check():
 
 
 def two_optimizers():
-    """Neither is given, and only rank 1's batch spoils the second one's share. Returns the norms, and which steps moved."""
+    """Neither is given, and only rank 1 spoils the second one's share. Returns the norms, and which steps moved."""
     model, norms, moved = DistributedDataParallel(mlp()), {}, []
     optimizers = [torch.optim.SGD(model.module[index].parameters(), 0.1) for index in (0, 2)]
     torch.manual_seed(dist.get_rank())
