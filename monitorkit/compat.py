@@ -76,6 +76,10 @@ def running_node() -> tuple[str, int] | None:
     return None if node is None else (node.name(), node._sequence_nr())
 
 
+def number_of(node: Any) -> int:
+    return node._sequence_nr()
+
+
 def newest_node() -> int:
     """The sequence number of the autograd node that this thread made last."""
     return torch._C._autograd._get_sequence_nr() - 1
@@ -83,10 +87,61 @@ def newest_node() -> int:
 
 def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that an aten op changes in place."""
-    if not op._schema.is_mutable:
+    if not (hasattr(op, "_schema") and op._schema.is_mutable):
         return []
     given = arguments_of(op, args, kwargs)
     return [given.get(x.name) for x in op._schema.arguments if x.alias_info and x.alias_info.is_write]
+
+
+def statistics_in(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The running statistics that batch norm's ops change without declaring it."""
+    if "batch_norm" not in op.name() or "backward" in op.name():
+        return []
+    return [x for name, x in arguments_of(op, args, kwargs).items() if name.startswith("running") and x is not None]
+
+
+def is_view(op: Any) -> bool:
+    """A higher-order op, such as flex attention, has neither this mark nor tags."""
+    return getattr(op, "is_view", False)
+
+
+def has_tag(op: Any, tag: torch.Tag) -> bool:
+    return tag in getattr(op, "tags", ())
+
+
+def function_of(node: Any) -> type:
+    """The autograd Function whose backward this node is."""
+    return node._forward_cls
+
+
+def saved_without_hooks(node: Any) -> list[Tensor]:
+    """A Function's saved tensors, but for those that a checkpoint would compute again, and gives only once."""
+    saved = [x for x in node._raw_saved_tensors if getattr(x, "unpack_hook", True) is None]
+    return [x.data for x in saved if isinstance(x.data, Tensor)]
+
+
+def remove_function_mode(mode: object) -> bool:
+    """Takes it off the stack, wherever it is in it. Tells whether it was there."""
+    stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    for other in reversed(stack):
+        if other is not mode:
+            torch._C._push_on_torch_function_stack(other)
+    return any(other is mode for other in stack)
+
+
+def uncompiled(function: Any) -> Any:
+    """What `torch.compile` or `torch.compiler.disable` has wrapped."""
+    is_wrapper = function.__globals__.get("__name__", "").startswith("torch._dynamo")
+    return getattr(function, "_torchdynamo_orig_callable", function) if is_wrapper else function
+
+
+def is_fully_sharded(module: nn.Module) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def precision_of(unit: Any) -> Any:
+    """The `MixedPrecisionPolicy` of a module that `fully_shard` was called on."""
+    return unit._get_fsdp_state()._mp_policy
 
 
 def arguments_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

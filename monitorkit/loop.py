@@ -1,32 +1,41 @@
 """What the engine needs to know about the training loop that calls it."""
 
 import math
+import sys
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from monitorkit import compat
 from monitorkit.devices import CPU
 from monitorkit.optimizers import Optimizers
 
+OPERANDS = "operands of the loss"  # their key in a batch
+
 
 class Rerun(NamedTuple):
-    """A way to run the current micro-batch's forward again, later, with nothing logged.
+    """A way to run the current micro-batch's forward again, later, on a copy of all that it needs.
 
     Attributes:
-        forward: Takes a batch, and gives the loss or, where the loop cannot see that, the model's output.
+        forward: Takes a copy of `subject` and a batch. It gives the loss or, if it cannot, the model's output.
         precision: The context to call it in, such as autocast.
         batch_idx: The micro-batch's index in its epoch.
-        owners: Objects besides the model whose attributes `forward` may change.
+        prepare: Gets each module of the copy.
+        muted: Parts of the framework that the copy does without, such as its loggers.
+        operands: Where the loss is a tape of torch calls, its targets and the like. They join the batch.
     """
 
-    forward: Callable[[Any], Any]
+    forward: Callable[[Any, Any], Any]
+    subject: Any = None
     precision: Callable[[], AbstractContextManager[Any]] = nullcontext
     batch_idx: int | None = None
-    owners: tuple[object, ...] = ()
+    prepare: Callable[[nn.Module], None] = lambda module: None
+    muted: Sequence[object] = ()
+    operands: list[Tensor] | None = None
 
 
 class Loop:
@@ -44,7 +53,8 @@ class Loop:
         forwards: A count that rises with each forward pass that has gradients, if it sees those.
         has_missed_forward: It learnt of this step only after the forward pass.
         sums_losses: The loss of each micro-batch is already its share of the step's.
-        is_replaying: The model is being run again, for a diagnosis.
+        replay_trace: What a replay has changed, after which there is no other.
+        continues_batch: The batch that it tells of is part of the last one's `rerun`.
         has_metrics: It sees what the model logs.
         hooks: Those that it calls, if not all.
         reruns_loss: Its `rerun` reaches the loss, and not only the model's output.
@@ -65,7 +75,8 @@ class Loop:
     forwards = 0
     has_missed_forward = False
     sums_losses = False
-    is_replaying = False
+    replay_trace: str | None = None
+    continues_batch = False
     hooks: Collection[str] | None = None
     owns_gradients: str | None = None
 
@@ -97,6 +108,9 @@ class Loop:
     def after_step(self, optimizer: Optimizer) -> None:
         """Is told that this step is over, whether it was taken or skipped."""
 
+    def note_unscaled_loss(self, loss: Any) -> None:
+        """Is told of the loss that a GradScaler is about to scale."""
+
     def is_uneven(self) -> bool:
         """Whether its ranks may run different numbers of steps, as under DDP's `join`."""
         return False
@@ -111,6 +125,13 @@ class Loop:
     def is_recomputing(self) -> bool:
         """Whether a module that runs now repeats a forward pass, as under activation checkpointing."""
         return compat.in_backward()
+
+    def is_generating(self) -> bool:
+        """Whether a module that runs now does so for a `generate`, whose many short passes are no training."""
+        frame: Any = None if torch.is_grad_enabled() else sys._getframe()
+        while frame is not None and frame.f_code.co_name != "generate":
+            frame = frame.f_back
+        return frame is not None
 
     def skips_backward(self) -> bool:
         """Whether its batches are only run forward for now, as when weight averaging updates BatchNorm."""

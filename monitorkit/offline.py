@@ -16,12 +16,13 @@ from torch import Tensor, nn
 from monitorkit.diagnose import batches
 from monitorkit.diagnose.autopsy import Autopsy, examine
 from monitorkit.diagnose.replay import Replay
-from monitorkit.diagnose.sandbox import Generators, replace_tensors
+from monitorkit.diagnose.sandbox import Generators
+from monitorkit.diagnose.shelf import Kept
 from monitorkit.errors import abridge
 from monitorkit.events import EXCEPTION, NONFINITE
 from monitorkit.formats import WEIGHTS
-from monitorkit.loop import Rerun
-from monitorkit.patching import patched
+from monitorkit.loop import Loop, Rerun
+from monitorkit.loops.wrappers import stand_alone
 from monitorkit.plan.layers import clean_name, tensors_of
 from monitorkit.report.explain import verdicts
 
@@ -54,17 +55,21 @@ def replay(
     weights = (name for name, tensor in own.items() if isinstance(tensor, nn.Parameter))
     if wrong := [name for name in weights if name not in saved or saved[name].shape != own[name].shape]:
         raise ValueError(f"The incident has no weights of the right shape for {abridge(wrong, 4)}.")
-    prepare = partial(_load, model, saved, place)
+    loop, values = Loop(model), partial(_stored, model, saved, place)
     tensors = load_file(folder / f"rank{rank}.safetensors")
+    function: Any = step or model.training_step
+    takes_index = step is None and len(inspect.signature(function).parameters) > 1
     replays = []
     for index, kept in enumerate(incident["batches"]):
         states = {name.rpartition(".")[2]: x for name, x in tensors.items() if name.startswith(f"{index}.rng.")}
         modes = [(x, clean_name(name) not in kept["in_eval_mode"]) for name, x in model.named_modules()]
         dtype = None if float32 else kept["autocast"]
         precision: Any = partial(torch.autocast, device.type, getattr(torch, dtype)) if dtype else nullcontext
-        rerun = Rerun(step or partial(_training_step, model, kept["batch_idx"] or 0), precision, kept["batch_idx"])
+        forward = partial(_call, [kept["batch_idx"] or 0] if takes_index else [])
+        rerun = Rerun(forward, function, precision, kept["batch_idx"], stand_alone)
         batch = batches.copied(batches.rebuilt(kept["structure"], tensors), place)
-        replays.append(Replay(model, batch, Generators(device, states), modes, rerun, kept["epoch"], prepare=prepare))
+        replays.append(Replay(loop, Kept(batch), Generators(device, states), modes, rerun, kept["epoch"]))
+        replays[-1].values, replays[-1].keeps_effects = values, True
     return examine(
         replays,
         is_finite=found[0]["kind"] not in (NONFINITE, EXCEPTION),
@@ -77,18 +82,10 @@ def _placed(tensor: Tensor, device: torch.device, float32: bool) -> Tensor:
     return tensor.to(device, torch.float32 if is_widened else tensor.dtype, copy=True)
 
 
-def _load(model: nn.Module, saved: dict[str, Tensor], place: Callable[[Tensor], Tensor]) -> None:
-    """Gives the model the stored tensors in place of its own."""
-    names = {id(tensor): name for name, tensor in tensors_of(model).items()}
-
-    def stored(tensor: Tensor) -> Tensor:
-        value = place(saved.get(names.get(id(tensor), ""), tensor))
-        return nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
-
-    replace_tensors(model, stored)
+def _stored(model: nn.Module, saved: dict[str, Tensor], place: Callable[[Tensor], Tensor]) -> dict[int, Tensor]:
+    """By the id of each of the model's tensors, the stored one."""
+    return {id(tensor): place(saved.get(name, tensor.detach())) for name, tensor in tensors_of(model).items()}
 
 
-def _training_step(model: Any, batch_idx: int, batch: Any) -> Any:
-    takes_index = len(inspect.signature(model.training_step).parameters) > 1
-    with patched(model, "log", lambda *args, **kwargs: None) if hasattr(model, "log") else nullcontext():
-        return model.training_step(batch, *[batch_idx] * takes_index)
+def _call(further: list[int], step: Callable[..., Any], batch: Any) -> Any:
+    return step(batch, *further)

@@ -65,6 +65,18 @@ def held_by(*optimizers: Optimizer) -> set[int]:
     return held
 
 
+def leaves_of(*tensors: Tensor) -> Iterator[Tensor]:
+    """Those to which a backward from these would give gradients."""
+    nodes: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen = set()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            if hasattr(node, "variable"):
+                yield node.variable
+            seen.add(node)
+            nodes += [following for following, _ in node.next_functions]
+
+
 def with_inner(optimizer: Optimizer) -> list[Optimizer]:
     """It and those that it wraps, however deeply, as a Lookahead or a combination of optimizers does."""
     found = [optimizer]

@@ -1,3 +1,4 @@
+import copy
 import os
 
 os.environ["WANDB_MODE"] = "offline"
@@ -8,6 +9,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
 
+from monitorkit.config.presets import compose_presets
+from monitorkit.loops import arguments
 from tests.support import simulated
 
 collect_ignore = ["ecosystem"]  # it has libraries of its own, and runs when it is named
@@ -37,6 +40,22 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+_COMPOSED = {}
+
+
+@pytest.fixture(autouse=True)
+def _composing_once(request, monkeypatch):
+    """Hydra takes up to a second over a preset, which is most of a small test. The config's tests always wait."""
+
+    def composed(*args):
+        if (key := repr(args)) not in _COMPOSED:
+            _COMPOSED[key] = compose_presets(*args)
+        return copy.deepcopy(_COMPOSED[key])
+
+    if "config" not in request.path.parts[-2:]:
+        monkeypatch.setattr(arguments, "compose_presets", composed)
 
 
 @pytest.fixture

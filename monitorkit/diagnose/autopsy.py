@@ -6,14 +6,22 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
+from monitorkit import compat
 from monitorkit.diagnose import batches, remedies, samples
+from monitorkit.diagnose.objects import Unrepeatable
 from monitorkit.diagnose.origins import Origin
 from monitorkit.diagnose.replay import Replay, loss_in
 from monitorkit.diagnose.sandbox import tensors_among
-from monitorkit.diagnose.state import Unrepeatable
 from monitorkit.diagnose.tracer import Tracer
 from monitorkit.errors import in_brief
+
+_GIVE_STEP = "To cover the whole step, give `attach` a `step`."
+_TAPE_STAYED_FINITE = (
+    "A replay of the model's call, and of the torch calls from there to backward, stayed finite. It does not cover "
+    f"compiled code in the loss, a hook, a further backward, or what changes the gradients afterwards. {_GIVE_STEP}"
+)
 
 
 @dataclass
@@ -63,19 +71,29 @@ class _Pass(NamedTuple):
 
 
 def _trace(replay: Replay, batch: Any, backward: bool = True) -> _Pass:
-    tracer = Tracer(replay.model, replay.generators.device)
-    with replay.sandbox(tracer), torch.enable_grad():
-        tracer.introduce(batch)
+    tracer, in_gradients = Tracer(replay.generators.device), []
+
+    def note_gradient(parameter: Tensor) -> None:
+        """Each is dropped as soon as it has been looked at."""
+        gradient, parameter.grad = parameter.grad, None
+        with compat.outside_dispatch_modes():
+            in_gradients.extend(tracer.causes(tensors_among(gradient)))
+
+    with replay.sandbox(tracer) as double, torch.enable_grad():
+        tracer.introduce(double.model, batch)
+        for parameter in double.model.parameters():
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(note_gradient)
         with tracer:
-            output = replay.forward(batch)
+            output = double.forward(batch)
             if (loss := loss_in(output)) is not None and loss.requires_grad and backward:
-                loss.backward()
+                double.backward(loss)
         ends = tensors_among(output) if loss is None else [loss]
         in_loss = [origin for origin in tracer.causes(ends) if loss is not None or not origin.is_mask]
-        in_gradients = tracer.causes(x.grad for x in replay.model.parameters() if x.grad is not None)
+        value = None if loss is None else tracer.current(loss).item()
     guilty = {id(origin) for origin in in_loss + in_gradients}
     cause = next((origin for origin in tracer.origins if id(origin) in guilty), None)
-    return _Pass(None if loss is None else loss.item(), cause, any(origin is cause for origin in in_loss), tracer)
+    return _Pass(value, cause, any(origin is cause for origin in in_loss), tracer)
 
 
 def examine(replays: Sequence[Replay], is_finite: bool, if_finite: str) -> Autopsy:
@@ -98,13 +116,13 @@ def _of(replays: Sequence[Replay], index: int, autopsy: Autopsy) -> Autopsy:
 def _examine_nonfinite(replays: Sequence[Replay], if_finite: str) -> Autopsy:
     has_loss = True
     for index, replay in enumerate(replays):
-        traced = _trace(replay, batches.copied(replay.batch))
+        traced = _trace(replay, replay.batch())
         if traced.cause is not None:
             return _of(replays, index, _locate(replay, traced, traced.cause))
         has_loss = traced.loss is not None
     if not has_loss:
         return Autopsy("The model's own forward was finite in a replay, which could not see the loss or run backward.")
-    return Autopsy(if_finite)
+    return Autopsy(if_finite if replays[0].rerun.operands is None else _TAPE_STAYED_FINITE)
 
 
 def _locate(replay: Replay, traced: _Pass, origin: Origin) -> Autopsy:
@@ -119,10 +137,18 @@ def _locate(replay: Replay, traced: _Pass, origin: Origin) -> Autopsy:
         elif kind:
             autopsy.phase, autopsy.layer = "weights", name
             autopsy.text = f"The {kind} {name} was already {value} when the step began."
+        elif (met_by := origin.met_by) is not None and replay.rerun.operands is not None:
+            autopsy.phase, autopsy.op, (autopsy.file, autopsy.line, autopsy.layer) = "input", met_by.op, met_by.site
+            rows = origin.spread.indices[0] if origin.spread.shape[:1] == (size,) else None
+            autopsy.text = (
+                f"The {value} came in with an operand of {met_by.op}{_name_samples(autopsy, replay, rows, ', for')}, at"
+                f"\n  {met_by.site}\n  That tensor is from before the model's call, and was not replayed. {_GIVE_STEP}"
+            )
         else:
             autopsy.is_located = False
+            first = f" It was first given to {met_by.op}, at {met_by.site.place}." if met_by else ""
             autopsy.text = (
-                f"The {value} came from no op that was seen: a custom kernel, or a tensor from an earlier step."
+                f"The {value} came from no op that was seen: a custom kernel, or a tensor from an earlier step.{first}"
             )
         return autopsy
 
@@ -149,14 +175,14 @@ def _name_samples(autopsy: Autopsy, replay: Replay, rows: list[int] | None, lead
     size = replay.size
     if rows is None or size is None:
         return ""
-    ids = batches.ids_of(replay.batch, size)
+    ids = batches.ids_of(replay.kept.take(), size)
     autopsy.samples, autopsy.ids = rows, ids and [ids[row] for row in rows]
     return f"{lead} {samples.in_words(rows, size, ids)}"
 
 
 def _rows_at_fault(replay: Replay, origin: Origin, size: int) -> list[int] | None:
     def cause_with(order: list[int]) -> Origin | None:
-        cause = _trace(replay, batches.with_rows(replay.batch, order)).cause
+        cause = _trace(replay, batches.with_rows(replay.batch(), order)).cause
         return cause if cause is not None and cause.place == origin.place else None
 
     if size == 1:
@@ -177,14 +203,14 @@ def _rows_at_fault(replay: Replay, origin: Origin, size: int) -> list[int] | Non
 
 
 def _examine_spike(replays: Sequence[Replay]) -> Autopsy:
-    passes = [_trace(replay, batches.copied(replay.batch), backward=False) for replay in replays]
+    passes = [_trace(replay, replay.batch(), backward=False) for replay in replays]
     index = max(range(len(passes)), key=lambda index: abs(passes[index].loss or 0.0))
     replay, loss, size = replays[index], passes[index].loss, replays[index].size
     reductions = sorted(passes[index].tracer.reductions, key=lambda reduction: -reduction[0])
     if not loss or not size or not reductions:
         return Autopsy("The loss cannot be split by sample.")
     for rows in (rows for _, terms in reductions[:2] for rows in samples.outliers(terms, size)):
-        rest = _trace(replay, batches.with_rows(replay.batch, samples.without(rows, size)), backward=False).loss
+        rest = _trace(replay, batches.with_rows(replay.batch(), samples.without(rows, size)), backward=False).loss
         if rest is not None and abs(rest) < abs(loss) / 2:
             autopsy = Autopsy("", is_reproduced=True, is_located=True)
             whose = _name_samples(autopsy, replay, rows, "is due to")

@@ -3,7 +3,7 @@
 import copy
 import re
 from collections import Counter, namedtuple
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -54,9 +54,10 @@ def size_of(batch: Any, told: int | None = None) -> int | None:
 def with_rows(batch: Any, rows: Sequence[int]) -> Any:
     """A copy whose row `i` is the original's `rows[i]`, in its tensors and its lists of one entry per sample."""
     size = len(rows)
+    joined = {length for _, x in tensors_in(batch) if not x.is_nested and x.shape[:1] != (size,) for length in x.shape}
 
     def reordered(tensor: Tensor) -> Tensor:
-        is_per_sample = tensor.shape[:1] == (size,)
+        is_per_sample = not tensor.is_nested and tensor.shape[:1] == (size,) and not _is_layout(tensor, joined)
         return tensor[torch.tensor(rows, device=tensor.device)] if is_per_sample else tensor.clone()
 
     result = copied(batch, reordered)
@@ -64,6 +65,15 @@ def with_rows(batch: Any, rows: Sequence[int]) -> Any:
         if path and isinstance(entry, list) and len(entry) == size and not _has_rows(entry, size):
             entry[:] = [entry[row] for row in rows]
     return result
+
+
+def _is_layout(tensor: Tensor, joined: Collection[int]) -> bool:
+    """Whether it may tell where each sample lies in a tensor that joins them, whose axes have these lengths."""
+    if tensor.dim() != 1 or tensor.dtype not in (torch.int32, torch.int64):
+        return False
+    values = tensor.tolist()
+    are_offsets = values[0] == 0 and values == sorted(values) and (values[-1] > 1 or bool(joined))
+    return are_offsets or sum(values) in joined
 
 
 def _has_rows(entries: Sequence[Any], size: int) -> bool:

@@ -15,6 +15,7 @@ from monitorkit.plan.roles import channels_first_ranks, is_leaf
 from monitorkit.sources.picking import pick
 
 _KEPT_FEATURES = 8
+_KEPT_POSITIONS = 2048
 
 
 class FunctionCall(NamedTuple):
@@ -34,28 +35,29 @@ class FunctionCall(NamedTuple):
 
 
 Listener = Callable[[FunctionCall], None]
+Substitute = Callable[[str, tuple[Any, ...]], tuple[Any, ...]]
 
 
 class Calls(TorchFunctionMode):
     """A function mode that shows each call to its listeners, by their names. One that fails is dropped.
 
-    Attributes:
+    Args:
         substitute: May give other arguments for a call, by the function's name and its own.
     """
 
-    def __init__(self, model: nn.Module, listeners: dict[str, Listener]) -> None:
+    def __init__(self, model: nn.Module, listeners: dict[str, Listener], substitute: Substitute | None = None) -> None:
         super().__init__()
         self._sites = Sites(model)
         self._listeners = dict(listeners)
         self.errors: dict[str, Exception] = {}
-        self.substitute: Callable[[str, tuple[Any, ...]], tuple[Any, ...]] = lambda name, args: args
+        self._substitute = substitute or (lambda name, args: args)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "").strip("_")
-        result = func(*self.substitute(name, args), **kwargs)
+        result = func(*self._substitute(name, args), **kwargs)
         if not compat.in_backward():
             self._tell(FunctionCall(name, args, kwargs, result, self._sites))
         return result
@@ -77,6 +79,7 @@ class Output(NamedTuple):
     name: str
     module: nn.Module
     values: Tensor
+    numel: int  # of the values, before any were left out
     eps: float  # of its own dtype
     is_input: bool = False
 
@@ -91,8 +94,9 @@ def has_weights(module: nn.Module) -> bool:
 
 
 @contextmanager
-def recording(model: nn.Module) -> Iterator[dict[tuple[str, int], Output]]:
-    """Gives the outputs by module and number of the call, in the order in which they came."""
+def recording(model: nn.Module, original: nn.Module, is_whole: bool) -> Iterator[dict[tuple[str, int], Output]]:
+    """Gives the outputs of a model's copy by module and number of the call, in the order in which they came."""
+    originals = dict(zip(map(id, model.modules()), original.modules(), strict=True))
     sites, outputs = Sites(model), {}
     calls: dict[str, int] = {}
 
@@ -103,8 +107,11 @@ def recording(model: nn.Module) -> Iterator[dict[tuple[str, int], Output]]:
         calls[name] = calls.get(name, 0) + 1
         tensor = tensor.movedim(1, -1) if tensor.dim() in channels_first_ranks(module) else tensor
         values = (tensor[..., :_KEPT_FEATURES] if tensor.dim() > 1 else tensor).detach()
-        eps = torch.finfo(tensor.dtype).eps
-        outputs[name, calls[name]] = Output(name, module, values.to(torch.float32, copy=True), eps, is_input)
+        eps, numel = torch.finfo(tensor.dtype).eps, values.numel()
+        if not is_whole and (positions := values.shape[:-1].numel()) > _KEPT_POSITIONS:
+            values = values.flatten(0, -2)[:: positions // _KEPT_POSITIONS | 1]  # odd, as few sizes are
+        values = values.to(torch.float32, copy=True)
+        outputs[name, calls[name]] = Output(name, originals[id(module)], values, numel, eps, is_input)
 
     def before(module: nn.Module, args: Any, kwargs: Any) -> None:
         if not any(has_weights(output.module) for output in outputs.values()):

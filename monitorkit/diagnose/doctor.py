@@ -12,16 +12,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from monitorkit.config.spec import MonitorSpec
-from monitorkit.diagnose import batches
 from monitorkit.diagnose.calls import Calls, FunctionCall
 from monitorkit.diagnose.checks.base import CannotCheck, Check, DoesNotApply
+from monitorkit.diagnose.objects import Unrepeatable
 from monitorkit.diagnose.replay import Replay
 from monitorkit.diagnose.sandbox import WriteGuard
-from monitorkit.diagnose.state import Unrepeatable
 from monitorkit.distributed.exchange import spreads
 from monitorkit.engine.clock import Schedule
 from monitorkit.errors import in_brief
 from monitorkit.events import Evidence
+from monitorkit.messages import log
 from monitorkit.paths import import_object
 from monitorkit.plan.job import Job, Probe
 from monitorkit.plan.layers import Layer
@@ -83,7 +83,7 @@ class Doctor(Source):
         return schedule.next_due(n + 1) == math.inf
 
     def _replays_loss(self) -> bool:
-        return self.context.loop.reruns_loss and not self.context.why_no_rerun()
+        return self.context.loop.reruns_loss and not (self.context.why_no_rerun() or self.context.loop.replay_trace)
 
     def _answering(self) -> dict[str, Check]:
         return {name: self._entries[name].check for name, is_answering in self._due.items() if is_answering}
@@ -115,10 +115,10 @@ class Doctor(Source):
     def numbers(self, facts: Collection[str], probe: Probe, hook: str) -> dict[str, Number | None]:
         self._compare_ranks(facts)
         if self._calls is None and self._replay is not None and (listeners := self._listeners()):
-            self._calls, guard = Calls(self.model, listeners), WriteGuard()
-            batch = batches.copied(self._replay.batch)
-            with self._failing(list(listeners)), self._replay.sandbox(guard), torch.enable_grad(), guard, self._calls:
-                self._replay.forward(batch)
+            with self._failing(list(listeners)), self._replay.sandbox(guard := WriteGuard()) as double:
+                self._calls, batch = Calls(double.model, listeners), self._replay.batch()
+                with torch.enable_grad(), guard, self._calls:
+                    double.forward(batch)
         if self._calls is not None:
             for name, error in self._calls.errors.items():
                 self._give_up(name, error)
@@ -165,6 +165,7 @@ class Doctor(Source):
             self._entries[name].result = type(error)(str(error))
         else:
             detail = str(error) if isinstance(error, Unrepeatable) else in_brief(error)
+            log.info("The check %s has failed: %s", name, detail)
             self._entries[name].result = CannotCheck(f"it could not be run on this model ({detail})")
 
     def evidence(self, stat: str) -> Evidence | None:

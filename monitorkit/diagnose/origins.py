@@ -14,7 +14,7 @@ _SINGULAR = re.compile(r"log(2|10|1p|it)?|r?sqrt|pow|div|reciprocal|a(cos|sin|ta
 
 
 def name_of(op: Any) -> str:
-    return re.sub(r"_forward$", "", op.overloadpacket.__name__.strip("_"))
+    return re.sub(r"_forward$", "", getattr(op, "overloadpacket", op).__name__.strip("_"))
 
 
 class Range(NamedTuple):
@@ -34,6 +34,8 @@ class Call:
         operands: Its positional arguments, if it has a singular point.
         is_from_batch: Its result depends on the batch, and not on the weights alone.
         birth: What was born in it.
+        is_opaque: It is a custom Function or kernel, and no op of torch's.
+        has_no_targets: One of its inputs comes from a loss whose targets were all ignored.
     """
 
     op: str
@@ -42,6 +44,8 @@ class Call:
     operands: list[Any]
     is_from_batch: bool
     birth: "Origin | None" = None
+    is_opaque: bool = False
+    has_no_targets: bool = False
 
     @classmethod
     def of(cls, op: str, site: Site, args: Any, inputs: list[Tensor], is_from_batch: bool) -> "Call":
@@ -70,6 +74,7 @@ class Origin:
     Attributes:
         call: The op, or for a backward op its forward one. `None` for elements that no op made.
         holder: For those, what they came in: an entry of the batch, a parameter or a buffer, if it is known.
+        met_by: For those of no known holder, the first op that was given them.
         value, dtype: Those of one of the elements.
         at: The values that the call's operands had there.
         is_mask: They are infinities that were put there on purpose, and it takes a later op to make them a fault.
@@ -85,10 +90,12 @@ class Origin:
     at: list[float] = field(default_factory=list)
     is_mask: bool = False
     mask: "Origin | None" = None
+    met_by: Call | None = None
 
     @property
     def place(self) -> object:
-        return self.holder or (self.call and (self.call.op, self.call.site, self.is_backward))
+        call = self.call or self.met_by
+        return self.holder or (call and (call.op, call.site, self.is_backward))
 
 
 def operands_at(call: Call, born: Tensor) -> list[float]:

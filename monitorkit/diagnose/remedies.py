@@ -12,6 +12,10 @@ _MASKED_LATER = (
     "The forward pass leaves that value out, but backward still multiplies it by 0, which gives NaN. "
     "Mask or clamp this op's input, not only its result."
 )
+_NO_TARGETS = (
+    "Look for what masks all labels, such as a prompt that fills the maximum length. "
+    "Drop such batches, or clamp the count of targets to 1."
+)
 # Ops that fail in a way of their own: what was seen, and the remedy. Each is tried on the op's name.
 _BY_OP = {
     r"std|var|std_mean|var_mean": (
@@ -19,6 +23,10 @@ _BY_OP = {
         "Use (x.var(correction=0) + eps).sqrt().",
     ),
     r"(linalg_vector_)?norm|cdist|pdist": ("Its input was all zeros", "Use (x.square().sum(-1) + eps).sqrt()."),
+    r"(cudnn_|miopen_)?ctc_loss": (
+        "An input was too short for its target, which needs a further frame between repeated labels",
+        "Drop such samples, downsample less, or set zero_infinity=True.",
+    ),
     r"atan2|angle": ("Both coordinates were 0", "Add a small epsilon to one of them."),
     r"linalg_(svd|eigh|eig)": (
         "Two of its singular values or eigenvalues were equal",
@@ -30,6 +38,10 @@ _BY_OP = {
 def diagnosis(origin: Origin, is_masked_later: bool) -> tuple[str, str]:
     """What the op met, as a sentence without its full stop, and the remedy if one is known."""
     assert origin.call is not None
+    if origin.call.is_opaque:
+        return f"All that it was given was finite. {ranges(origin.call)}", ""
+    if origin.call.has_no_targets and math.isnan(origin.value):
+        return "Every target was ignored", _NO_TARGETS
     seen, remedy = (
         _from_mask(origin, origin.call) or _from_operands(origin, origin.call) or _from_op(origin.call, origin)
     )
@@ -80,11 +92,6 @@ def _from_operands(origin: Origin, call: Call) -> tuple[str, str] | None:
 def _from_op(call: Call, origin: Origin) -> tuple[str, str]:
     if call.op == "mean" and not call.ranges:
         return "It averaged no elements", "Divide the sum by the count, clamped to 1, or skip the term."
-    if call.op.startswith("nll_loss") and math.isnan(origin.value):
-        return (
-            "Every target was ignored",
-            "Use reduction='sum' over a count that is clamped to 1, or drop such batches.",
-        )
     if math.isinf(origin.value) and origin.dtype == torch.float16:
         seen = f"It overflowed float16, which ends at {_HALF_MAX:,.0f}. {ranges(call)}"
         return seen, "Compute this in float32, outside autocast, or train in bfloat16."

@@ -1,18 +1,22 @@
-"""Running a model so that nothing can tell afterwards."""
+"""What a twin cannot give a replay: memory that it may write to, the global generators, and an orderly end."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import signal
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
+from torch import Tensor
 
 from monitorkit import compat
-from monitorkit.diagnose.state import Restore, Unrepeatable, remember
+from monitorkit.devices import traits
+from monitorkit.diagnose.objects import Unrepeatable
+from monitorkit.diagnose.origins import name_of
+from monitorkit.diagnose.preconditions import violation
 
 
 class Generators(NamedTuple):
@@ -48,78 +52,103 @@ def tensors_among(*values: Any) -> list[Tensor]:
 
 
 class WriteGuard(compat.TorchDispatchMode):
-    """A dispatch mode that refuses collectives, and can undo each write to a tensor that was made before it."""
+    """A dispatch mode under which older tensors are read-only: a write goes to a copy, and so do later reads.
+
+    Attributes:
+        originals: The ids of the model's own parameters, which a replay has no business with.
+        fetch: Is called with each op's tensors before it runs.
+    """
+
+    supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()
-        self._made: WeakSet[Any] = WeakSet()
-        self._overwritten: list[tuple[Tensor, Tensor]] = []
+        self._own: WeakSet[Any] = WeakSet()  # storages
+        self._copies: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()
+        self.originals: Collection[int] = ()
+        self.fetch: Callable[[list[Tensor]], None] = lambda tensors: None
+
+    def own(self, tensors: Iterable[Tensor]) -> None:
+        """These were made for the replay."""
+        self._own.update(storage for storage in map(storage_of, tensors) if storage is not None)
+
+    def owns(self, tensor: Tensor) -> bool:
+        return storage_of(tensor) in self._own
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if "c10d" in op.namespace:
-            name = op.overloadpacket.__name__.strip("_")
-            raise Unrepeatable(f"it calls the collective {name}, which no other rank would join")
+        kwargs, name = kwargs or {}, name_of(op)
+        given = tensors_among(args, kwargs)
+        self._admit(name, op, given)
         written = tensors_among(compat.written_by(op, args, kwargs))
-        for tensor in written:
-            if storage_of(tensor) not in self._made and torch.Tag.inplace_view not in op.tags:
-                self._overwritten.append((tensor.detach(), tensor.clone()))
+        if compat.is_view(op) or compat.has_tag(op, torch.Tag.inplace_view):
+            result = self.run(op, args, kwargs, written)
+            if name == "lift_fresh" and result.untyped_storage().resizable():  # and so is not NumPy's
+                self.own([result])
+            return result
+
+        for tensor in written + compat.statistics_in(op, args, kwargs):
+            storage = storage_of(tensor)
+            if storage is not None and tensor.numel() and storage not in self._own and storage not in self._copies:
+                self._copies[storage] = tensor.as_strided([storage.nbytes() // tensor.element_size()], [1], 0).clone()
+        moved = {id(x): self.current(x) for x in given} if self._copies else {}
+        if moved:
+            args, kwargs, written = compat.tree_map_only(Tensor, lambda x: moved[id(x)], (args, kwargs, written))
+        if given and not traits(given[0].device).is_host and (fault := violation(name, op, args, kwargs)):
+            raise Unrepeatable(f"{fault}, which would end the process")
         result = self.run(op, args, kwargs, written)
-        if not (written or op.is_view):
-            self._made.update(storage for storage in map(storage_of, tensors_among(result)) if storage is not None)
-        return result
+        if not written:
+            self.own(tensors_among(result))
+            return result
+        unmoved = {id(moved[id(x)]): x for x in given if moved}
+        return compat.tree_map_only(Tensor, lambda x: unmoved.get(id(x), x), result)
+
+    def _admit(self, name: str, op: Any, given: list[Tensor]) -> None:
+        if "c10d" in op.namespace:
+            raise Unrepeatable(f"it calls the collective {name}, which no other rank would join")
+        if any(id(tensor) in self.originals for tensor in given):
+            raise Unrepeatable("it gets at the model through a global, and so would not run on a copy")
+        self.fetch(given)
+
+    def current(self, tensor: Tensor) -> Tensor:
+        """What the replay sees in its place."""
+        if (storage := storage_of(tensor)) is None or storage not in self._copies:
+            return tensor
+        flat = self._copies[storage].view(tensor.dtype)
+        return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], written: list[Tensor]) -> Any:
         return op(*args, **kwargs)
 
-    def undo(self) -> None:
-        while self._overwritten:
-            tensor, before = self._overwritten.pop()
-            if tensor.shape == before.shape:  # an empty `out` has been resized, and had nothing to lose
-                tensor.data.copy_(before)
+
+@contextmanager
+def sandbox(device: torch.device) -> Iterator[None]:
+    """Runs eagerly and on one thread, for one order of autograd's nodes. Afterwards the generators are as before."""
+    with _holding_interrupts(), torch.inference_mode(False), torch.compiler.set_stance("force_eager"):
+        generators = Generators.now(device)
+        try:
+            with torch.autograd.set_multithreading_enabled(False):
+                yield
+        finally:
+            generators.restore()
 
 
 @contextmanager
-def sandbox(
-    model: nn.Module,
-    device: torch.device,
-    guard: WriteGuard,
-    owners: Sequence[object] = (),
-    earlier: Sequence[Restore] = (),
-) -> Iterator[None]:
-    """Puts back the modules' attributes, buffers and gradients, the generators, and what `guard` has seen written.
-
-    Within it the parameters are stand-ins that share the weights' memory but none of their hooks, such as DDP's.
-
-    Args:
-        earlier: Takes the modules' attributes back to an earlier moment, for as long as it lasts.
-    """
-    with ExitStack() as undo:
-        undo.enter_context(torch.inference_mode(False))
-        undo.callback(Generators.now(device).restore)
-        remember([*model.modules(), *owners], undo)
-        if earlier:
-            for restore in earlier:
-                restore()
-            remember(list(model.modules()), undo)  # what has come back may have to be barred too
-        for buffer in (x.data for x in model.buffers() if not is_lazy(x) and not x.is_inference()):
-            undo.callback(buffer.copy_, buffer.clone())  # batch norm's op does not declare its writes
-        for parameter in model.parameters():
-            undo.callback(setattr, parameter, "grad", parameter.grad)
-            parameter.grad = None
-        undo.callback(guard.undo)
-        replace_tensors(model, lambda x: nn.Parameter(x.data, x.requires_grad) if type(x) is nn.Parameter else x)
-        undo.enter_context(torch.compiler.set_stance("force_eager"))
-        undo.enter_context(torch.autograd.set_multithreading_enabled(False))  # for one order of autograd's nodes
+def _holding_interrupts() -> Iterator[None]:
+    """A Ctrl-C waits until torch's modes have been left. A second one does not."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
+        return
+    held = []
 
+    def hold(*arguments: Any) -> None:
+        held.append(arguments)
+        signal.signal(signal.SIGINT, handler)
 
-def replace_tensors(model: nn.Module, replacement: Callable[[Tensor], Tensor]) -> None:
-    """Of the parameters and the buffers. Those that were tied stay so."""
-    replaced: dict[Tensor, Tensor] = {}
-    for module in model.modules():
-        own = {"recurse": False, "remove_duplicate": False}
-        for name, tensor in [*nn.Module.named_parameters(module, **own), *nn.Module.named_buffers(module, **own)]:  # type: ignore[arg-type]
-            if tensor not in replaced:
-                replaced[tensor] = replacement(tensor)
-            compat.table_of(module, name)[name] = replaced[tensor]
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])

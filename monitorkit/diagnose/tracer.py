@@ -19,14 +19,18 @@ from torch import Tensor, nn
 
 from monitorkit import compat
 from monitorkit.diagnose import batches
+from monitorkit.diagnose.kernels import Kernel, Kernels
+from monitorkit.diagnose.objects import Unrepeatable
 from monitorkit.diagnose.origins import Call, Origin, Spread, name_of, operands_at
 from monitorkit.diagnose.sandbox import Generators, WriteGuard, storage_of, tensors_among
 from monitorkit.diagnose.sites import Site, Sites
+from monitorkit.loop import OPERANDS
 from monitorkit.plan.layers import clean_name
 from monitorkit.sources.picking import entries_in
 
 # Within the domain of every common function, and singular for none.
 _HARMLESS = 0.5
+_LABEL = torch.int16
 _MOST_RIVALS = 4  # origins in one op's inputs that are told apart
 _FILLS = re.compile(r".*fill|(new_)?full(_like)?|where|scalar_tensor|lift_fresh|constant_pad_nd|scatter|index_put")
 _SOFTMAXES = re.compile(r".*softmax|.*attention.*")
@@ -40,25 +44,30 @@ class Tracer(WriteGuard):
         reductions: The last ops that reduced something from the batch to a number, each with its terms.
     """
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self._model, self._device = model, device
-        self._sites = Sites(model)
+        self._device = device
         self.origins: list[Origin] = []
         self.reductions: list[tuple[float, Tensor]] = []
         self._labels: WeakKeyDictionary[Any, dict[torch.dtype, Tensor]] = WeakKeyDictionary()
         self._holders: WeakKeyDictionary[Any, list[tuple[str, str, Tensor]]] = WeakKeyDictionary()
         self._from_batch: WeakSet[Any] = WeakSet()
+        self._without_targets: WeakSet[Any] = WeakSet()  # what comes from a loss that ignored them all
+        self._running: Call | None = None
         self._bad_numbers: dict[str, str] = {}  # the batch's plain numbers that are not finite, by how they print
         self._calls: dict[int, Call] = {}  # by the sequence number of their autograd nodes
 
-    def introduce(self, batch: Any) -> None:
+    def introduce(self, model: nn.Module, batch: Any) -> None:
         """Learns the names of the tensors that the pass starts from."""
+        self._sites = Sites(model)
+        self._kernels = Kernels(self._sites, self._describe)
         held: list[tuple[str, str, Tensor]] = []
-        held += [("weight", clean_name(name), x) for name, x in self._model.named_parameters()]
-        held += [("buffer", clean_name(name), x) for name, x in self._model.named_buffers()]
+        held += [("weight", clean_name(name), x) for name, x in model.named_parameters()]
+        held += [("buffer", clean_name(name), x) for name, x in model.named_buffers()]
         for path, entry in entries_in(batch):
-            if isinstance(entry, Tensor):
+            if isinstance(entry, Tensor) and path[:1] == (OPERANDS,):
+                self._from_batch.update(filter(None, [storage_of(entry)]))
+            elif isinstance(entry, Tensor):
                 held.append(("batch", batches.name_of(path), entry))
             elif isinstance(entry, float) and not math.isfinite(entry):
                 self._bad_numbers.setdefault(repr(entry), batches.name_of(path))
@@ -71,26 +80,34 @@ class Tracer(WriteGuard):
         """The origins of the tensors' non-finite elements, the earliest first."""
         found: set[int] = set()
         for tensor in tensors:
-            values = _stored(tensor.detach())
+            values = _stored(self.current(tensor.detach()))
             found.update(self._labels_in(values) if _is_traced(values) else ())
         return [self.origins[label - 1] for label in sorted(found)]
 
     def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], written: list[Tensor]) -> Any:
         name = name_of(op)
-        if name == "detach" or "empty" in name:
+        if name == "detach":
             return op(*args, **kwargs)
+        if "empty" in name:
+            result = op(*args, **kwargs)
+            self._note_kernel(name, tensors_among(result))
+            return result
         # An op that works in place destroys the evidence.
         before = compat.tree_map_only(Tensor, lambda x: self._copy(x) if _among(x, written) else x, (args, kwargs))
-        generators = Generators.now(self._device) if torch.Tag.nondeterministic_seeded in op.tags else None
+        generators = Generators.now(self._device) if compat.has_tag(op, torch.Tag.nondeterministic_seeded) else None
         result = op(*args, **kwargs)
         given, outputs = tensors_among(before), written or tensors_among(result)
         is_from_batch = any(storage_of(x) in self._from_batch for x in given)
         self._from_batch.update(storage_of(x) for x in outputs if is_from_batch and storage_of(x) is not None)
         inputs = [x for x in given if _is_traced(x)]
-        call, is_backward = self._call(name, before[0], [] if op.is_view else inputs, is_from_batch)
+        call, is_backward = self._call(name, before[0], [] if compat.is_view(op) else inputs, is_from_batch)
+        self._running = call
+        self._note_targets(op, before, call, outputs)
+        if self._note_kernel(name, outputs) and name == "lift_fresh" and not result.untyped_storage().resizable():
+            return result  # NumPy has computed it
         if is_from_batch and not is_backward:
             self._note_reduction(op, before, outputs)
-        if op.is_view and name != "lift_fresh" and all(_shares_labels(x, _stored(given[0])) for x in outputs):
+        if compat.is_view(op) and name != "lift_fresh" and all(_shares_labels(x, _stored(given[0])) for x in outputs):
             return result
         for index, output in enumerate(outputs):
             if output.is_sparse:
@@ -105,9 +122,33 @@ class Tracer(WriteGuard):
             labels = self._inherited(case, output, bad)
             if (born := bad & (labels == 0)).any():
                 labels[born] = self._born(case, call, is_backward, output, born)
-            distinct = tuple(slice(None) if stride else slice(1) for stride in output.stride())
+            distinct = _distinct(output)
             self._shadow(output)[distinct].copy_(labels[distinct])
         return result
+
+    def _note_kernel(self, name: str, outputs: list[Tensor]) -> bool:
+        kernel = self._kernels.note(name, outputs)
+        if kernel is not None and kernel.call.is_from_batch:
+            self._from_batch.update(storage for storage in map(storage_of, outputs) if storage is not None)
+        return kernel is not None
+
+    def _describe(self, given: list[Tensor]) -> tuple[list[Tensor], int, bool]:
+        given = [self.current(x.detach()) for x in given if type(x) is not nn.UninitializedParameter]
+        self.fetch(given)
+        inputs = list(filter(_is_traced, given))
+        labels = [label for x in inputs for label in self._labels_in(x, may_be_garbage=True)]
+        faults = [label for label in labels if not self.origins[label - 1].is_mask]
+        return inputs, min(faults, default=0), any(storage_of(x) in self._from_batch for x in given)
+
+    def _note_targets(self, op: Any, before: Any, call: Call, outputs: list[Tensor]) -> None:
+        if name_of(op) in ("nll_loss", "nll_loss2d"):
+            given = compat.arguments_of(op, *before)
+            lacks_targets = bool((given["target"] == given["ignore_index"]).all())
+        else:
+            lacks_targets = any(storage_of(x) in self._without_targets for x in tensors_among(before))
+        if lacks_targets and compat.running_node() is None:
+            call.has_no_targets = call.op.startswith(("nll_loss", "div", "mean"))
+            self._without_targets.update(storage for storage in map(storage_of, outputs) if storage is not None)
 
     def _pass_on_sparse(self, given: list[Tensor], values: Tensor) -> None:
         """Such ops only gather and add, so the earliest origin will do."""
@@ -143,7 +184,7 @@ class Tracer(WriteGuard):
         return call, True
 
     def _note_reduction(self, op: Any, before: Any, outputs: list[Tensor]) -> None:
-        if not outputs or outputs[0].dim() or not outputs[0].is_floating_point():
+        if not outputs or outputs[0].dim() or not hasattr(op, "overloadpacket") or not outputs[0].is_floating_point():
             return
         arguments = compat.arguments_of(op, *before)
         if any(argument.name == "reduction" for argument in op._schema.arguments):
@@ -161,7 +202,7 @@ class Tracer(WriteGuard):
         size = max(reach + 1, storage.nbytes() // tensor.element_size())
         shadows = self._labels.setdefault(storage, {})
         if len(shadows.get(tensor.dtype, ())) < size:
-            shadows[tensor.dtype] = torch.zeros(size, dtype=torch.int32, device=tensor.device)
+            shadows[tensor.dtype] = torch.zeros(size, dtype=_LABEL, device=tensor.device)
         return shadows[tensor.dtype].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def _labels_in(self, tensor: Tensor, may_be_garbage: bool = False) -> list[int]:
@@ -170,10 +211,15 @@ class Tracer(WriteGuard):
             return []
         labels = self._shadow(tensor)
         holders = self._holders.get(storage_of(tensor), [])
-        if (strangers := bad & (labels == 0)).any() and (holders or not may_be_garbage):
+        kernel = None if holders else self._kernels.writer_of(tensor)
+        # What an earlier kernel wrote is no garbage to the next.
+        may_be_garbage = may_be_garbage and not (holders or (kernel and self._kernels.is_over(kernel)))
+        if (strangers := bad & (labels == 0)).any() and not may_be_garbage:
             for kind, name, whole in holders:
                 self._came_in(whole.detach(), ~whole.detach().isfinite(), (kind, name))
-            if not holders:
+            if kernel is not None:
+                labels.masked_fill_(strangers, kernel.inherited or self._born_in(kernel, tensor, strangers))
+            elif not holders:
                 self._came_in(tensor, strangers, None)
         return [label for label in labels[bad].unique().tolist() if label]
 
@@ -181,12 +227,22 @@ class Tracer(WriteGuard):
         if (bad := bad & (self._shadow(tensor) == 0)).any():
             value = _worst(tensor[bad])
             is_mask = math.isinf(value) and (holder is None or holder[0] == "buffer")
-            self.origins.append(Origin(Spread.of(bad), value, tensor.dtype, holder=holder, is_mask=is_mask))
-            self._shadow(tensor).masked_fill_(bad, len(self.origins))
+            origin = Origin(Spread.of(bad), value, tensor.dtype, holder=holder, is_mask=is_mask)
+            origin.met_by = None if holder else self._running
+            self._shadow(tensor).masked_fill_(bad, self._add(origin))
+
+    def _born_in(self, kernel: Kernel, tensor: Tensor, bad: Tensor) -> int:
+        return self._add(Origin(Spread.of(bad), _worst(tensor[bad]), tensor.dtype, kernel.call, kernel.is_backward))
+
+    def _add(self, origin: Origin) -> int:
+        if len(self.origins) == torch.iinfo(_LABEL).max:
+            raise Unrepeatable(f"it makes non-finite values in over {len(self.origins):,} ops, too many to follow")
+        self.origins.append(origin)
+        return len(self.origins)
 
     def _inherited(self, case: "_Case", output: Tensor, bad: Tensor) -> Tensor:
         """For each element of an output, the label that it has from the inputs, or 0."""
-        labels = torch.zeros_like(output, dtype=torch.int32)
+        labels = torch.zeros_like(output, dtype=_LABEL)
         rivals = sorted({label for tensor in case.inputs for label in self._labels_in(tensor)})
         if not rivals:
             return labels
@@ -221,9 +277,12 @@ class Tracer(WriteGuard):
 
         def cleaned(tensor: Tensor) -> Tensor:
             if not _among(tensor, case.inputs) or not (bad := ~tensor.isfinite()).any():
-                return tensor.clone()
-            return tensor.masked_fill(bad & (self._shadow(tensor) != label) if label else bad, _HARMLESS)
+                return _laid_out_alike(tensor) if _among(tensor, written) else tensor
+            distinct, clone = _distinct(tensor), _laid_out_alike(tensor)
+            clone[distinct].masked_fill_((bad & (self._shadow(tensor) != label) if label else bad)[distinct], _HARMLESS)
+            return clone
 
+        written = tensors_among(compat.written_by(case.op, *case.before), compat.statistics_in(case.op, *case.before))
         args, kwargs = compat.tree_map_only(Tensor, cleaned, case.before)
         if case.generators is not None:
             case.generators.restore()  # the op then leaves them where it did the first time
@@ -239,8 +298,7 @@ class Tracer(WriteGuard):
         origin.is_mask = bool(numbers and not origin.holder and math.isinf(origin.value) and _FILLS.fullmatch(call.op))
         origin.at = numbers or operands_at(call, born)
         call.birth = call.birth or (None if is_backward else origin)
-        self.origins.append(origin)
-        return len(self.origins)
+        return self._add(origin)
 
 
 class _Case:
@@ -254,6 +312,20 @@ class _Case:
 def _is_traced(tensor: Tensor) -> bool:
     is_float = (tensor.is_floating_point() and tensor.element_size() > 1) or tensor.is_complex()
     return is_float and storage_of(tensor) is not None and tensor.numel() > 0 and not tensor.is_meta
+
+
+def _distinct(tensor: Tensor) -> tuple[slice, ...]:
+    """The index that leaves out what an expanded axis repeats."""
+    return tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+
+
+def _laid_out_alike(tensor: Tensor) -> Tensor:
+    """A copy with the same strides, on which some kernels insist, as efficient attention does for its mask."""
+    if storage_of(tensor) is None:
+        return tensor.clone()
+    clone = tensor.new_empty_strided(tensor.shape, tensor.stride())
+    clone[_distinct(tensor)].copy_(tensor[_distinct(tensor)])
+    return clone
 
 
 def _stored(tensor: Tensor) -> Tensor:

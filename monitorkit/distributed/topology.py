@@ -44,6 +44,7 @@ class Topology:
     Attributes:
         data_parallel: The number of ranks that see different batches.
         has_shards: Whether any parameter is not a plain, whole tensor.
+        can_lend: Whether FSDP2 alone has sharded it, so that a whole weight is all that a rank lacks to run it.
         is_cut_off: Whether there are other ranks, but no process group to reach them by.
         is_uneven: Whether they are DDP's replicas under `join`, which may have left and so are never met.
     """
@@ -59,7 +60,7 @@ class Topology:
         self._tensor_parallel = mesh[TENSOR_PARALLEL].size() if is_tensor_parallel else 1
         self._first_of_batch = not is_tensor_parallel or mesh.get_local_rank(TENSOR_PARALLEL) == 0
         self.data_parallel = self.world // self._tensor_parallel
-        self.has_shards = False
+        self.has_shards = self.can_lend = False
         self._flat: dict[Layer, compat.FlatShard] = {}
         self._regions: Regions | None = None
 
@@ -75,6 +76,8 @@ class Topology:
                 layer.whole_shape = self._flat[layer].shape
         if self._tensor_parallel > 1:
             self._regions = Regions(inventory.module)
+        elif self.has_shards:
+            self.can_lend = any(compat.is_fully_sharded(layer.owner) for layer in inventory.module)
 
     def is_split(self, layer: Layer) -> bool:
         """Whether no single rank has all of this parameter."""

@@ -13,20 +13,25 @@ from monitorkit.rules.backups import holds_nan
 from monitorkit.sources.base import Sources
 
 _STAYED_FINITE = (
-    "A replay with the same weights, batch and random state stayed finite. That points to a nondeterministic kernel, "
+    "A replay with the same weights, batch and random state stayed finite. {} points to a nondeterministic kernel, "
     "faulty hardware, state in the model's own attributes, or code that changes the gradients after backward."
 )
+_NOT_CALLED = "the loop called only parts of the model, or its batch could not be kept. Give `attach` a `step`"
 _MOVED_ON = "A replay stayed finite, but the weights had been updated since."
 
 
 def perform(recorder: Recorder, cause: Event, is_skipped: bool, has_moved: bool) -> Autopsy:
     """`has_moved` tells whether the weights have been updated since the step."""
+    if reason := recorder.sources.why_no_rerun(together=True):
+        return Autopsy(f"The step was not replayed: {reason}.")
     if not (replays := recorder.replays_of(cause.step)):
-        return Autopsy("The step was not replayed: its batch was not seen, or could not be kept.")
+        reason = "its batch could not be kept" if recorder.sources.loop.reruns_loss else _NOT_CALLED
+        return Autopsy(f"The step was not replayed: {reason}.")
     if has_moved and holds_nan(recorder.sources.loop.model.parameters()):
         return Autopsy("The step was not replayed: it had already reached the weights. Add skip_nonfinite.")
     is_finite = cause.limit is not None
-    autopsy = examine(replays, is_finite, _MOVED_ON if has_moved else _STAYED_FINITE)
+    if_finite = _STAYED_FINITE.format("If every rank's did, that" if recorder.sources.loop.world_size > 1 else "That")
+    autopsy = examine(replays, is_finite, _MOVED_ON if has_moved else if_finite)
     if autopsy.is_located and not is_finite:
         where = "" if autopsy.batch_idx is None else f" (epoch {autopsy.epoch}, batch {autopsy.batch_idx})"
         autopsy.text = f"Step {cause.step}{where} {'was skipped' if is_skipped else 'was not finite'}. {autopsy.text}"
@@ -42,7 +47,7 @@ def as_possible(config: Config, sources: Sources) -> Config:
     if config.options.save_weights and not is_wanted(config):
         fault = Fault("callbacks.monitorkit.save_weights", True, "needs a rule with `then: autopsy`")
         return replace(config, faults=(*config.faults, fault))
-    if is_wanted(config) and sources.why_no_rerun():
+    if is_wanted(config) and sources.why_no_rerun(together=True):
         return replace(config, monitors=tuple(map(_without_autopsy, config.monitors)))
     return config
 
@@ -60,11 +65,11 @@ def annotate(plan: Plan, config: Config, sources: Sources) -> None:
     """Adds what the user should know about the autopsies of a fit."""
     if not is_wanted(config):
         return
-    if reason := sources.why_no_rerun():
+    if reason := sources.why_no_rerun(together=True):
         plan.notes.append(f"Incidents are written without an autopsy: {reason}.")
     elif not sources.loop.reruns_loss:
         plan.remarks.append(
-            "An autopsy can replay only the model's own call. To cover the loss as well, give `attach` a `step`."
+            "An autopsy replays from the model's call to backward. To cover what comes before, give `attach` a `step`."
         )
     if config.options.save_weights:
         size = sum(tensor.nbytes for tensor in tensors_of(sources.loop.model).values())

@@ -1,9 +1,13 @@
 """What is kept of the last steps for an incident: the rings, and the batches."""
 
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from monitorkit.diagnose.replay import Replay
+from monitorkit.diagnose.shelf import Shelf
+from monitorkit.distributed.lending import lending
 from monitorkit.findings.ring import seen_in
 from monitorkit.incidents.ring import RING_STEPS, Frame, Ring, frames_of
 from monitorkit.messages import Messages
@@ -29,18 +33,39 @@ class Recorder:
         self._messages = messages
         self._modules = list(sources.loop.model.modules())
         self._batches: deque[tuple[int, list[Replay]]] = deque(maxlen=2)  # of this step and the last
+        self._shelf = Shelf(sources.loop.device)
 
     def keep_batch(self, step: int, batch: Any) -> None:
+        if self.sources.loop.continues_batch:
+            return
         if not self._batches or self._batches[-1][0] != step:
             self._batches.append((step, []))
+            self._shelf = Shelf(self.sources.loop.device)
+        replays = self._batches[-1][1]
         try:
-            replay = Replay.of(batch, self.sources, self._modules)
+            if replays:
+                replays[-1].shelve_operands(self._shelf)
+            replay = Replay.of(batch, self.sources, self._modules, self._shelf if replays else None)
         except Exception as error:
             self.drop_batches()
             self._messages.failed("Keeping the batch for an incident", error)
             return
-        replay.prepare = self._backup.put_back
-        self._batches[-1][1].append(replay)
+        replay.values = self._backup.values
+        replays.append(replay)
+
+    @contextmanager
+    def with_other_ranks(self) -> Iterator[None]:
+        """Within this, a sharded model can be replayed. Every rank has to enter it."""
+        if not self.sources.topology.can_lend:
+            yield
+            return
+        with lending(self.sources.loop.model, self.sources.loop.device) as loans:
+            replays = [replay for _, kept in self._batches for replay in kept]
+            for replay in replays:
+                replay.loans = loans
+            yield
+        for replay in replays:
+            replay.loans = None
 
     def drop_batches(self) -> None:
         self._batches.clear()

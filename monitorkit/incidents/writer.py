@@ -14,8 +14,7 @@ from monitorkit.config.spec import Config
 from monitorkit.diagnose.autopsy import Autopsy
 from monitorkit.diagnose.batches import skeleton
 from monitorkit.diagnose.replay import Replay
-from monitorkit.diagnose.sandbox import WriteGuard
-from monitorkit.distributed.topology import local_part
+from monitorkit.distributed.topology import is_dtensor, local_part
 from monitorkit.errors import in_brief
 from monitorkit.findings.origin import find_origin
 from monitorkit.findings.ring import Origin
@@ -47,9 +46,11 @@ class Writer:
         if not (replays and self._config.options.save_weights and self._loop.rank == 0):
             return
         try:
-            with replays[0].sandbox(WriteGuard()):
-                tensors = {name: x.detach().cpu().contiguous() for name, x in tensors_of(replays[0].model).items()}
-                write_whole(self.folder_of(step) / WEIGHTS, save({name: x.clone() for name, x in tensors.items()}))
+            tensors, earlier, loans = {}, replays[0].values(), replays[0].loans
+            for name, tensor in tensors_of(self._loop.model).items():
+                whole = loans.whole(tensor) if loans and is_dtensor(tensor) else earlier.get(id(tensor), tensor)
+                tensors[name] = whole.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+            write_whole(self.folder_of(step) / WEIGHTS, save(tensors))
         except Exception as error:
             self._messages.failed("Saving the weights for an incident", error)
 
@@ -64,7 +65,7 @@ class Writer:
     ) -> Incident | None:
         """Returns the incident even if it could not be stored, and `None` only if it could not be made."""
         folder, rank, options = self.folder_of(step), self._loop.rank, self._config.options
-        if rule and autopsies.is_wanted(self._config) and (reason := recorder.sources.why_no_rerun()):
+        if rule and autopsies.is_wanted(self._config) and (reason := recorder.sources.why_no_rerun(together=True)):
             autopsy = Autopsy(f"The step was not replayed: {reason}.")
         incident = None
         try:
@@ -135,7 +136,7 @@ class Writer:
 def _tensors_of(replays: Sequence[Replay]) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for index, replay in enumerate(replays):
-        tensors |= {".".join([str(index), "batch", *path]): tensor for path, tensor in tensors_in(replay.batch)}
+        tensors |= {".".join([str(index), "batch", *path]): tensor for path, tensor in tensors_in(replay.kept.take())}
         tensors |= {f"{index}.rng.{device}": state for device, state in replay.generators.tensors.items()}
     return {name: x.detach().cpu().clone(memory_format=torch.contiguous_format) for name, x in tensors.items()}
 
@@ -145,10 +146,11 @@ def _description(index: int, replay: Replay) -> dict[str, Any]:
     device, modes = replay.generators.device.type, {id(module): mode for module, mode in replay.modes}
     with replay.rerun.precision():
         autocast = str(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None
+    modules = replay.loop.model.named_modules()
     return {
-        "structure": skeleton(replay.batch, f"{index}.batch"),
+        "structure": skeleton(replay.kept.outline, f"{index}.batch"),
         "epoch": replay.epoch,
         "batch_idx": replay.rerun.batch_idx,
         "autocast": autocast and autocast.removeprefix("torch."),
-        "in_eval_mode": [clean_name(name) for name, x in replay.model.named_modules() if not modes.get(id(x), True)],
+        "in_eval_mode": [clean_name(name) for name, x in modules if not modes.get(id(x), True)],
     }

@@ -136,6 +136,7 @@ class Attachment:
         loop = self._loop
         if self._session.follower.is_updating:
             return  # a closure that is evaluated again, as by LBFGS
+        loop.taping.end(loss)
         with self._closing_on_error():
             if optimizer is not None and not self._is_closed:
                 self._session.follower.adopt(loop.unwrap(optimizer))
@@ -198,6 +199,7 @@ class Attachment:
 
     def _before_step(self, optimizer: Optimizer) -> None:
         index, step = self._loop.optimizers.index(optimizer), self._step
+        self._loop.taping.end()
         if self._is_latecomer(index):
             step.latecomer = optimizer
             return
@@ -262,6 +264,7 @@ class Attachment:
         if self._is_closed:
             return
         self._is_closed, self._loop.has_failed = True, error is not None
+        self._loop.taping.end()
         try:
             if error is not None:
                 self._session.on(HOOKS["on_exception"], (error,))
@@ -304,20 +307,22 @@ class Attachment:
 
     def _before_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         loop = self._loop
-        if module not in loop.given or loop.is_replaying:
+        if module not in loop.given:
             return
         if compat.in_backward():
             loop.is_in_deferred_forward = not self._step.has_run_forward
             return
         loop.is_in_inference = not torch.is_grad_enabled()
+        loop.taping.pause()
         if not loop.is_in_inference:
-            loop.called = module
             if not loop.reruns_loss:
                 self.see(dict(enumerate(args)) | kwargs)
             loop.forwards, self._step.has_run_forward = loop.forwards + 1, True
+        loop.taping.before_model(module, args, kwargs)
 
-    def _after_call(self, *_: object) -> None:
+    def _after_call(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         self._loop.is_in_inference = self._loop.is_in_deferred_forward = False
+        self._loop.taping.after_model(output)
 
     def _start_step(self) -> None:
         if self._is_closed:
@@ -336,6 +341,7 @@ class Attachment:
     def _end_step(self) -> None:
         loop, step = self._loop, self._step
         self._is_in_step, self._step = False, _Step()
+        loop.taping.end()
         for index in range(len(loop.optimizers)):
             if index in step.stepped or index not in self._last_stepped:
                 self._last_stepped[index] = loop.steps_done

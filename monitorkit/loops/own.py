@@ -13,9 +13,11 @@ from torch.optim import Optimizer
 
 from monitorkit import compat
 from monitorkit.devices import CPU
+from monitorkit.diagnose.sites import Sites
 from monitorkit.distributed.topology import TENSOR_PARALLEL, is_dtensor
 from monitorkit.loop import Loop, Rerun
 from monitorkit.loops import wrappers
+from monitorkit.loops.tape import Tape, Taping, play
 
 Listener = Callable[..., None]
 
@@ -29,7 +31,7 @@ class OwnLoop(Loop):
         models: By their names, which begin those of their layers if there are several.
 
     Attributes:
-        given, called: The models as the user calls them, in their wrappers, and the one that was called last.
+        given: The models as the user calls them, in their wrappers.
         compute_loss: The user's function from a batch to its loss. Without one, a batch is the model's arguments.
         is_in_deferred_forward: The model is being called within backward, and this step has not called it with
             gradients before. Gradient caching does so, to fit a contrastive loss's large batch.
@@ -55,7 +57,8 @@ class OwnLoop(Loop):
         self._inner = {name: wrappers.inner_model(model) for name, model in models.items()}
         super().__init__(nn.ModuleDict(self._inner) if len(models) > 1 else next(iter(self._inner.values())))
         self.given, self.given_optimizers, self.compute_loss = list(models.values()), optimizers, compute_loss
-        self.called = self.given[0]
+        self.taping = Taping()
+        self._sites: Sites | None = None
         self.reruns_loss = compute_loss is not None
         self._wrappers: dict[Optimizer, Any] = {}  # a framework's, by the optimizer within
         self._declared = list(map(self.unwrap, optimizers))
@@ -141,16 +144,20 @@ class OwnLoop(Loop):
         precision: Any = nullcontext
         if torch.is_autocast_enabled(device):
             precision = partial(torch.autocast, device, torch.get_autocast_dtype(device))
-        forward = self.compute_loss or partial(_call, self.called)
-        return Rerun(partial(self.quietly, forward), precision, self.batches_seen)
+        if self.compute_loss is not None:
+            return Rerun(_call, self.compute_loss, precision, self.batches_seen, wrappers.stand_alone)
+        if self.taping.tape is None or not self.taping.is_open:
+            self._sites = self._sites or Sites(self.model)
+            self.taping.tape = Tape(self.device, self._sites)
+        tape = self.taping.tape
+        return Rerun(play, tape.script, precision, self.batches_seen, wrappers.stand_alone, (), tape.operands)
 
-    def quietly(self, forward: Callable[[Any], Any], batch: Any) -> Any:
-        self.is_replaying = True
-        try:
-            with wrappers.unwrapped(*self.given):
-                return forward(batch)
-        finally:
-            self.is_replaying = False
+    @property
+    def continues_batch(self) -> bool:  # type: ignore[override]
+        return self.taping.is_open and bool(self.taping.tape)
+
+    def note_unscaled_loss(self, loss: Any) -> None:
+        self.taping.end(loss)
 
     def tell(self, event: str, *args: Any) -> None:
         if listener := self.listeners.get(event):
@@ -174,9 +181,8 @@ class OwnLoop(Loop):
         self.listeners["batch"] = listener
 
 
-def _call(model: nn.Module, arguments: dict[int | str, Any]) -> Any:
-    args = [value for key, value in arguments.items() if isinstance(key, int)]
-    return model(*args, **{key: value for key, value in arguments.items() if isinstance(key, str)})
+def _call(function: Callable[[Any], Any], batch: Any) -> Any:
+    return function(batch)
 
 
 def _compute_device(model: nn.Module, world_size: int) -> torch.device:

@@ -6,6 +6,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from itertools import pairwise, product
 from typing import Any
 
@@ -18,7 +19,7 @@ from torch.optim import Optimizer
 
 from monitorkit.hooks import STAGES
 from monitorkit.loop import Loop, Rerun
-from monitorkit.loops.wrappers import is_a
+from monitorkit.loops.wrappers import is_a, stand_alone
 from monitorkit.patching import patched
 from monitorkit.sinks.base import Histogram, Sink
 from monitorkit.sinks.wandb import WandbSink
@@ -96,19 +97,11 @@ class TrainerLoop(Loop):
         return None
 
     def rerun(self) -> Rerun:
-        trainer, module, loop = self._trainer, self._module, self._trainer.fit_loop.epoch_loop
-        steps = loop.automatic_optimization.optim_progress.optimizer.step.total
-        global_step, batch_idx = steps.completed, loop.batch_idx
-
-        def forward(batch: Any) -> Any:
-            with (
-                patched(steps, "completed", global_step),
-                patched(module, "log", lambda *args, **kwargs: None),
-                patched(trainer, "_loggers", [DummyLogger() for _ in trainer.loggers]),
-            ):
-                return module.training_step(*loop._build_kwargs(OrderedDict(), batch, batch_idx).values())
-
-        return Rerun(forward, trainer.precision_plugin.train_step_context, batch_idx)
+        loop = self._trainer.fit_loop.epoch_loop
+        forward = partial(_training_step, self._trainer.global_step, loop.batch_idx)
+        precision = self._trainer.precision_plugin.train_step_context
+        muted = self._trainer._signal_connector, *self._trainer.loggers
+        return Rerun(forward, self._module, precision, loop.batch_idx, stand_alone, muted)
 
     def accumulation(self) -> int:
         return self._trainer.accumulate_grad_batches
@@ -226,6 +219,14 @@ class TrainerLoop(Loop):
         if not hasattr(iterator, "monitorkit_listeners"):
             iterator.__class__, iterator.monitorkit_listeners = _forwarding(type(iterator)), {}
         iterator.monitorkit_listeners[self] = listener
+
+
+def _training_step(global_step: int, batch_idx: int, module: Any, batch: Any) -> Any:
+    """The module is a copy, and so is its Trainer."""
+    trainer, loop = module.trainer, module.trainer.fit_loop.epoch_loop
+    loop.automatic_optimization.optim_progress.optimizer.step.total.completed = global_step
+    trainer._loggers = [DummyLogger() for _ in trainer.loggers]
+    return module.training_step(*loop._build_kwargs(OrderedDict(), batch, batch_idx).values())
 
 
 def _forwarding(iterator_class: Any) -> type:

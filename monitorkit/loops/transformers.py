@@ -20,6 +20,7 @@ from monitorkit.loop import Rerun
 from monitorkit.loops.arguments import config_of, warn_if_job_is_left_out
 from monitorkit.loops.attachment import Attachment
 from monitorkit.loops.own import OwnLoop
+from monitorkit.loops.wrappers import stand_alone
 from monitorkit.messages import log
 from monitorkit.patching import patched
 from monitorkit.sinks.plain import active_wandb_run
@@ -86,6 +87,7 @@ class TransformersCallback(TrainerCallback):
 
         watched = partial(self._training_step, monitor, loop, trainer.training_step)
         self._patches.enter_context(patched(trainer, "training_step", watched))
+        self._patches.enter_context(patched(trainer, "compute_loss", partial(self._compute_loss, monitor, loop)))
         if monitor.should_stop:  # a dry run
             self._patches.enter_context(patched(trainer, "get_batch_samples", lambda *args: ([], None)))
             control.should_training_stop = True
@@ -139,12 +141,23 @@ class TransformersCallback(TrainerCallback):
         **kwargs: Any,
     ) -> Tensor:
         """No callback's hook has the batch or the loss, or comes between backward and the clipping."""
-        model.train()  # as the step itself does first
-        loop.items_in_batch = args[0] if args else kwargs.get("num_items_in_batch")
-        monitor.see(inputs)
-        loss = step(model, inputs, *args, **kwargs)
+        loop.is_in_training_step, loop.loss_arguments = True, None
+        try:
+            loss = step(model, inputs, *args, **kwargs)
+        finally:
+            loop.is_in_training_step = False
+        loop.reruns_loss = loop.loss_arguments is not None  # some subclasses compute the loss in the step itself
         monitor.observe(loss, last=loop.trainer.accelerator.sync_gradients)
         return loss
+
+    def _compute_loss(
+        self, monitor: Attachment, loop: "_TrainerLoop", model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """The micro-batch begins here. Before, a subclass may generate its samples and have them judged."""
+        if loop.is_in_training_step:
+            loop.reruns_loss, loop.loss_arguments = True, (model, args, kwargs)
+            monitor.see(inputs)
+        return loop.own_compute_loss(model, inputs, *args, **kwargs)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         control.should_training_stop |= self._monitor is not None and self._monitor.should_stop
@@ -197,7 +210,9 @@ class _TrainerLoop(OwnLoop):
         super().__init__({"model": trainer.model_wrapped}, [trainer.optimizer], None, None)
         self.trainer = trainer
         self.reruns_loss = True
-        self.items_in_batch: Any = None
+        self.own_compute_loss = trainer.compute_loss
+        self.is_in_training_step = False
+        self.loss_arguments: Any = None  # those of the step's `compute_loss`, but for the batch
 
     def remarks(self) -> Sequence[str]:
         return ()
@@ -213,10 +228,15 @@ class _TrainerLoop(OwnLoop):
         return self.trainer.args.train_batch_size
 
     def rerun(self) -> Rerun:
-        trainer, items = self.trainer, self.items_in_batch
+        if not self.reruns_loss:
+            return super().rerun()
+        subject = self.trainer, self.own_compute_loss, *self.loss_arguments
+        precision, callbacks = self.trainer.accelerator.autocast, self.trainer.callback_handler.callbacks
+        return Rerun(_compute_loss, subject, precision, self.batches_seen, stand_alone, tuple(callbacks))
 
-        def forward(batch: Any) -> Any:
-            with trainer.compute_loss_context_manager():
-                return trainer.compute_loss(self.called, trainer._prepare_inputs(batch), num_items_in_batch=items)
 
-        return Rerun(partial(self.quietly, forward), trainer.accelerator.autocast, self.batches_seen, (trainer,))
+def _compute_loss(subject: Any, batch: Any) -> Any:
+    trainer, compute_loss, model, args, kwargs = subject
+    with trainer.compute_loss_context_manager():
+        result = compute_loss(model, batch, *args, **kwargs)
+    return result[0] if isinstance(result, tuple) else result

@@ -1,15 +1,11 @@
 """Seeing through what DDP, Fabric and Accelerate put around a model and an optimizer. Their private names are here."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from itertools import chain
 from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
-
-from monitorkit.patching import patched
 
 
 def is_a(value: object, class_name: str) -> bool:
@@ -61,13 +57,11 @@ def look_up_step(optimizer: Any) -> None:
         optimizer.__setstate__({})
 
 
-@contextmanager
-def unwrapped(*models: nn.Module) -> Iterator[None]:
-    """Within this, a call of the wrapped model tells DDP nothing, and its backward need not be Fabric's."""
-    with ExitStack() as patches:
-        for module in chain.from_iterable(map(nn.Module.modules, models)):
-            if isinstance(module, DistributedDataParallel):
-                patches.enter_context(patched(module, "forward", module.module))
-            elif is_a(module, "_FabricModule"):
-                patches.enter_context(patched(module, "_register_backward_hook", lambda tensor: tensor))
-        yield
+def stand_alone(module: nn.Module) -> None:
+    """Has a module of a replay's copy tell DDP, Fabric and the Trainer nothing, and keep to one device and thread."""
+    if isinstance(module, DistributedDataParallel | DataParallel):
+        vars(module)["forward"] = module.module
+    elif is_a(module, "_FabricModule"):
+        vars(module)["_register_backward_hook"] = lambda tensor: tensor
+    elif is_a(module, "LightningModule"):
+        vars(module)["log"] = lambda *args, **kwargs: None

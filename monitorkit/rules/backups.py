@@ -1,6 +1,6 @@
 """Copies that undo what a bad batch did: to buffers, such as BatchNorm's statistics, and to weights."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -71,22 +71,28 @@ class BufferBackup:
     def restore(self, condition: Tensor | bool) -> None:
         """Puts the buffers back if the condition holds, and drops the copy."""
         if condition is not False:
-            self.put_back(condition)
+            self._put_back(condition)
         self._saved = []
 
-    def put_back(self, condition: Tensor | bool = True) -> None:
+    def values(self) -> dict[int, Tensor]:
+        """The copies, by the ids of the buffers."""
+        return {id(now): old.view_as(now) for pairs in self._pairs() for now, old in pairs}
+
+    def _pairs(self) -> Iterator[list[tuple[Tensor, Tensor]]]:
+        """The buffers of each dtype, each with its flat copy. One that has since changed its form is left out."""
         for layers, forms, before in self._saved:
             sizes = [form[0].numel() for form in forms]
-            pairs = zip(layers.tensors(), forms, before.split(sizes), strict=True)
-            # A buffer that has changed its shape or dtype since cannot be put back.
-            kept = [(now.detach(), old) for now, form, old in pairs if now is not None and _form(now) == form]
-            if kept:
-                buffers, olds = (list(part) for part in zip(*kept, strict=True))
-                chosen = torch.cat(olds)
-                if isinstance(condition, Tensor):
-                    chosen = chosen.where(move(condition, before.device), _joined(buffers))
-                parts = chosen.split([buffer.numel() for buffer in buffers])
-                compat.foreach("copy_", buffers, [part.view_as(x) for part, x in zip(parts, buffers, strict=True)])
+            triples = zip(layers.tensors(), forms, before.split(sizes), strict=True)
+            if pairs := [(now, old) for now, form, old in triples if now is not None and _form(now) == form]:
+                yield pairs
+
+    def _put_back(self, condition: Tensor | bool) -> None:
+        for pairs in self._pairs():
+            buffers, chosen = [now.detach() for now, _ in pairs], torch.cat([old for _, old in pairs])
+            if isinstance(condition, Tensor):
+                chosen = chosen.where(move(condition, chosen.device), _joined(buffers))
+            parts = chosen.split([buffer.numel() for buffer in buffers])
+            compat.foreach("copy_", buffers, [part.view_as(x) for part, x in zip(parts, buffers, strict=True)])
 
     def close(self) -> None:
         while self._lazy_hooks:

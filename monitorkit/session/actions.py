@@ -171,8 +171,9 @@ class Autopsy(Incident):
 
     def react(self, events: Sequence[Event], next_update: int, recorder: Recorder) -> None:
         if not self.run.loop.is_interrupted():
-            for step in sorted({event.step for event in events}):
-                self.run.incidents.replay(step, next_update, recorder)
+            with recorder.with_other_ranks():
+                for step in sorted({event.step for event in events}):
+                    self.run.incidents.replay(step, next_update, recorder)
         super().react([event for event in events if event.kind != OVERFLOW], next_update, recorder)
 
 

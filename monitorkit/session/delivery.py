@@ -17,7 +17,7 @@ from monitorkit.reducers.base import Pending
 from monitorkit.session.responder import Responder
 from monitorkit.sinks.base import Histogram, Report, Sink
 from monitorkit.sinks.record import Record
-from monitorkit.sources.base import Sources
+from monitorkit.sources.base import Source, Sources
 from monitorkit.stats.catalog import DistributionStat
 
 _METHODS = [name for name, method in vars(Sink).items() if callable(method)]
@@ -41,7 +41,7 @@ class Delivery:
         for method in _METHODS:
             self._takers[method] = [sink for sink in sinks if getattr(type(sink), method) is not getattr(Sink, method)]
         self._keys: dict[tuple[object, str], list[str]] = {}  # by job and stat
-        self._surveyed: dict[Job, int] = {}  # with the number of layers that its source then lacked
+        self._surveyed: dict[Job, tuple[Source, int]] = {}  # with the number of layers that its source then lacked
         self.last_seen: dict[str, str] = {}
 
     def tell(self, method: str, *args: Any) -> None:
@@ -125,10 +125,10 @@ class Delivery:
 
     def _survey(self, job: Job, sources: Sources) -> None:
         """Says which tensors a job's groups leave out: after its first values, and whenever they become more."""
-        source = sources[job.spec.source]
-        if self._surveyed.get(job, -1) >= len(source.absent):
+        source, lacked = self._surveyed.get(job) or (sources[job.spec.source], -1)
+        if lacked >= len(source.absent):
             return
-        self._surveyed[job] = len(source.absent)
+        self._surveyed[job] = source, len(source.absent)
         if job.spec.group_by != ("tensor",) and "charts" in job.spec.to and not job.optimizer:
             layers, reason = source.left_out(job)
             if layers:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from monitorkit import compat
 from monitorkit.config.spec import Config
 from monitorkit.loop import Loop
-from monitorkit.optimizers import existing_optimizers, held_by, with_inner
+from monitorkit.optimizers import existing_optimizers, held_by, leaves_of, with_inner
 from monitorkit.rules.gate import Gate
 from monitorkit.rules.guards import Guards
 from monitorkit.session import process_hooks
@@ -147,7 +147,7 @@ class Follower:
         loop = self._loop
         if optimizer in self._optimizers:
             return True
-        if optimizer in self._foreign or loop.is_replaying or loop.owns_gradients:
+        if optimizer in self._foreign or loop.owns_gradients:
             return False
         own, model = held_by(optimizer), set(map(id, loop.model.parameters()))
         if own.isdisjoint(model) or self._is_part_of_a_followed(optimizer, own):
@@ -189,8 +189,6 @@ class Follower:
             self._updating.append(optimizer)
 
     def _verdict(self, optimizer: Optimizer) -> Tensor | bool:
-        if self._loop.is_replaying:
-            return False
         self._drop_unused_scaler(optimizer)
         self._begin_step(optimizer)
         guards = self._listener.guards
@@ -217,12 +215,13 @@ class Follower:
         if is_known or _reaches(outputs, set(map(id, loop.model.parameters()))):
             self._scalers.add(scaler)
             loop.scaler = scaler
+            loop.note_unscaled_loss(outputs)
 
     @contextmanager
     def around_scaled_step(self, scaler: Any, optimizer: Optimizer) -> Iterator[None]:
         """After an overflow the scaler does not call the optimizer, so this is where its step is seen."""
         optimizer = self._loop.unwrap(optimizer)
-        if self._is_in_scaler or not scaler.is_enabled() or not self.adopt(optimizer) or self._loop.is_replaying:
+        if self._is_in_scaler or not scaler.is_enabled() or not self.adopt(optimizer):
             yield
             return
         is_surprise, self._loop.scaler = scaler is not self._loop.scaler and scaler not in self._scalers, scaler
@@ -259,12 +258,5 @@ class Follower:
 
 def _reaches(outputs: Any, parameters: Collection[int]) -> bool:
     """Whether a backward from these tensors would come to a parameter with one of these ids."""
-    nodes = [x.grad_fn for x in compat.tree_leaves(outputs) if isinstance(x, Tensor)]
-    seen = set()
-    while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
-            if id(getattr(node, "variable", None)) in parameters:
-                return True
-            seen.add(node)
-            nodes += [following for following, _ in node.next_functions]
-    return False
+    losses = [x for x in compat.tree_leaves(outputs) if isinstance(x, Tensor)]
+    return any(id(leaf) in parameters for leaf in leaves_of(*losses))

@@ -19,6 +19,7 @@ from monitorkit.findings.assessment import Assessment, Finding
 from monitorkit.findings.ledger import Ledger, Unchecked
 from monitorkit.formats import CHECKPOINT_VERSION
 from monitorkit.hooks import HOOKS, Hook, hook_name
+from monitorkit.incidents import autopsies
 from monitorkit.incidents.incidents import Incidents
 from monitorkit.incidents.recorder import Recorder
 from monitorkit.incidents.writer import Writer
@@ -350,7 +351,9 @@ class Session:
     def state_dict(self, with_all_ranks: bool = False) -> dict[str, Any]:
         if self._engine is None or self.resumed is not None:
             return self.resumed or {}
-        self._engine.flush()
+        # A late event could start a replay, for which a sharded model needs the other ranks.
+        if with_all_ranks or not (self._engine.sources.topology.can_lend and autopsies.is_wanted(self._config)):
+            self._engine.flush()
         return {
             "version": CHECKPOINT_VERSION,
             "launch": str(self._launch.folder),

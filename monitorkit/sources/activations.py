@@ -37,7 +37,7 @@ class TappedSource(Source):
         self._attached: Collection[Attachable] = ()
         self._listeners: dict[Channel, dict[Listener, Tensor | None]] = {}  # each with its mask
         self._heard: dict[Channel, set[Layer]] = {}
-        self._is_timed = False
+        self._is_timed = self._is_training = False
         context.cleanup.callback(self.stop_listening)
 
     def _taps_of(self, stage: str | None) -> dict[object, Attachable]:
@@ -48,7 +48,8 @@ class TappedSource(Source):
     def listen(self, listener: Listener, stage: str | None, n: int) -> None:
         probe = listener.probe
         self._listeners.setdefault((probe.source, probe.select), {})[listener] = None
-        self._is_timed = stage == "train" and self.context.stopwatch.is_on
+        self._is_training = stage == "train"
+        self._is_timed = self._is_training and self.context.stopwatch.is_on
         if not self._attached:
             # All of the stage's taps, due or not: a compiled model then needs two graphs, not one per set of monitors.
             self._attached = self._taps[stage].values()
@@ -78,6 +79,10 @@ class TappedSource(Source):
         finally:
             for tap in self._attached:
                 tap.attach()
+
+    def _is_aside(self) -> bool:
+        """Whether the model now runs for something else than the batch."""
+        return self.context.loop.is_evaluating or (self._is_training and self.context.loop.is_generating())
 
     def _silent_layers(self, layers: Sequence[Layer], channels: Sequence[Channel]) -> str:
         heard = set().union(*(self._heard.get(channel, ()) for channel in channels))
@@ -121,7 +126,7 @@ class Activations(TappedSource):
             is_unannounced = (loop.is_manual or loop.is_told_late) and compat.in_plain_backward()
             if not (self._in_loss_backward or is_unannounced):
                 return
-        elif loop.is_evaluating or loop.is_recomputing():
+        elif self._is_aside() or loop.is_recomputing():
             return
         start = timing.clock() if self._is_timed else 0.0
         for listener, mask in self._listeners.get(channel, {}).items():

@@ -42,7 +42,7 @@ class AttentionScores(TappedSource):
         for stat in SOURCES["attention"].own_stats:
             due = self._listeners.get(("attention", stat), {})
             listeners += [(stat, listener, mask) for listener, mask in due.items() if layer in listener.memberships]
-        if not listeners or self.context.loop.is_evaluating:
+        if not listeners or self._is_aside():
             return
         start = timing.clock()
         self._heard.setdefault(_HEARD, set()).add(layer)

@@ -184,8 +184,9 @@ class Sources:
                 stack.enter_context(source.paused())
             yield
 
-    def why_no_rerun(self) -> str | None:
-        if self.topology.has_shards or self.loop.owns_gradients:
+    def why_no_rerun(self, together: bool = False) -> str | None:
+        """`together` tells that all ranks would take part."""
+        if self.loop.owns_gradients or (self.topology.has_shards and not (together and self.topology.can_lend)):
             return "the model is sharded, so one rank cannot run it again by itself"
         return self.loop.why_no_rerun()
 

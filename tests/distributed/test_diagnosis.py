@@ -1,10 +1,16 @@
+import json
+from pathlib import Path
+
 import pytest
+from safetensors.torch import load_file
 
 import monitorkit
+from monitorkit.formats import WEIGHTS
 from monitorkit.report.explain import verdicts
 from tests.distributed.cases.common import ALONE
 from tests.distributed.cases.diagnosis import modern, optimizer_work, own_loop
 from tests.distributed.launches import cases
+from tests.support.faults import assert_identical
 from tests.support.processes import REPO, loopback, run_recipe
 from tests.support.training import series
 
@@ -29,9 +35,31 @@ def test_a_rank_that_raises_is_named_and_not_the_one_that_lost_it(tmp_path):
 
 
 @cases("autopsy")
-def test_the_rank_that_failed_replays_alone_and_leaves_no_trace(outcome):
+def test_a_replay_names_the_rank_the_op_and_the_sample_and_leaves_no_trace(outcome):
     assert [(x["rank"], x["op"], x["samples"]) for x in verdicts(outcome.folder)] == [(1, "sqrt", [1])]
     assert outcome.returned == [True, True]
+
+
+@cases("autopsy_on_4")
+def test_so_it_does_under_hybrid_sharding(outcome):
+    assert [(x["rank"], x["op"], x["samples"]) for x in verdicts(outcome.folder)] == [(2, "sqrt", [1])]
+    assert outcome.returned == [True] * 4
+
+
+@cases("failing_replay")
+def test_a_rank_whose_replay_fails_goes_on_lending_its_shards(outcome):
+    (verdict,) = verdicts(outcome.folder)
+    failed = json.loads(next(outcome.folder.rglob(f"rank{outcome.folder.name[-1]}.json")).read_text())
+    assert "only in a replay" in failed["autopsy"]["text"]
+    assert verdict["op"] == ("sqrt" if outcome.folder.name.endswith("0") else None)
+    assert outcome.returned == [True, True]
+
+
+@cases("mixed_precision")
+def test_a_sharded_replay_keeps_fsdps_casts_and_saves_whole_weights(outcome):
+    (verdict,) = verdicts(outcome.folder)
+    assert (verdict["rank"], verdict["op"], verdict["samples"]) == (1, "sqrt", [3])
+    assert_identical(load_file(Path(verdict["folder"], WEIGHTS)), outcome.returned[0])
 
 
 @cases("declined")
@@ -71,4 +99,4 @@ def test_a_plain_loop_on_two_ranks_logs_and_skips_as_on_one(outcome, tmp_path):
     assert outcome.series == {key: pytest.approx(x, rel=1e-4, abs=1e-6, nan_ok=True) for key, x in expected.items()}
     assert expected["skip_nonfinite/fired/total"][3] == 1
     (verdict,) = verdicts(outcome.folder)
-    assert (verdict["op"], verdict["samples"]) == (("sqrt", [3]) if "ddp" in outcome.folder.name else (None, None))
+    assert (verdict["op"], verdict["samples"]) == ("sqrt", [3])

@@ -21,10 +21,12 @@ def test_under_join_a_guard_on_what_differs_between_the_ranks_is_refused(outcome
 
 
 @cases("failing_check")
-def test_a_check_that_fails_on_one_rank_warns_there_and_training_goes_on(outcome):
+def test_a_check_that_fails_on_one_rank_is_called_blind_and_training_goes_on(outcome):
     assert outcome.returned == [39, 39]
-    (warning,) = outcome.warnings(rank=1)
-    assert "repeated_batches" in warning
+    assert "failed on another rank" in read_status(outcome.folder).assessment.blind["repeated_batches"]
+    assert (
+        "repeated_batches has failed: RuntimeError: unreadable" in next(outcome.folder.rglob("rank1.log")).read_text()
+    )
 
 
 @cases("two_optimizers")

@@ -41,6 +41,25 @@ class Case:
         return AWAITED.get(self.name, {})
 
 
+class Planter:
+    """A hook that spoils one output, or its gradient. A replay's copy of it does what it did."""
+
+    def __init__(self, is_time, is_in_backward):
+        self._is_time, self._is_in_backward = is_time, is_in_backward
+        self._original, self._has_planted = id(self), False
+
+    def __call__(self, module, args, output):
+        if not getattr(output, "requires_grad", False):
+            return None
+        if not (self._is_time() if id(self) == self._original else self._has_planted):
+            return None
+        self._has_planted = True
+        if self._is_in_backward:
+            output.register_hook(lambda gradient: gradient * math.nan)  # planted
+            return None
+        return output * math.nan  # planted
+
+
 class Watch:
     """What a case is given. It offers the monitors in the form that each loop takes, or nothing in a bare run."""
 
@@ -78,19 +97,12 @@ class Watch:
         if self._nan_step is not None:
             for module in model.modules():
                 if any(x.requires_grad for x in module.parameters(recurse=False)):
-                    module.register_forward_hook(self._planter())
+                    module.register_forward_hook(Planter(self._is_time_for_a_nan, self._is_nan_in_backward))
 
-    def _planter(self):
-        def plant(module, args, output):
-            if len(self.norms) != self._nan_step or not getattr(output, "requires_grad", False):
-                return None
-            self._nan_step = None
-            if self._is_nan_in_backward:
-                output.register_hook(lambda gradient: gradient * math.nan)
-                return None
-            return output * math.nan
-
-        return plant
+    def _is_time_for_a_nan(self):
+        is_time = len(self.norms) == self._nan_step
+        self._nan_step = None if is_time else self._nan_step
+        return is_time
 
     def for_lightning(self):
         return [monitorkit.MonitorOrchestrator.from_preset(self._presets, **self._arguments)] if self._presets else []

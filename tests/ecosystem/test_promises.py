@@ -1,12 +1,15 @@
 """The same demands of every case."""
 
 import functools
+import linecache
 import re
 
 import pytest
 import torch
 
 from monitorkit import ConfigError, MonitorError
+from monitorkit.report.explain import verdicts
+from monitorkit.report.findings import assess
 from tests.ecosystem import rig
 from tests.ecosystem.cases import CASES
 from tests.support.training import series
@@ -19,8 +22,8 @@ BY_NAME = {case.name: case for case in CASES}
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory):
     @functools.cache
-    def run(name, presets=(), nan_step=None):
-        overrides = ["monitorkit.every=3"] if presets else []
+    def run(name, presets=(), nan_step=None, overrides=()):
+        overrides = ["monitorkit.every=3", *overrides] if presets else []
         return rig.run(BY_NAME[name], tmp_path_factory.mktemp("run"), STEPS, presets, overrides, nan_step)
 
     return run
@@ -72,3 +75,28 @@ def test_a_planted_nan_leaves_finite_weights_or_the_guard_refuses_and_says_why(o
         assert not outcome(name, (), NAN_STEP).is_finite, "the NaN is harmless without a guard"
     except (ValueError, RuntimeError) as error:  # some libraries stop once their weights are NaN
         assert "nan" in str(error).lower()  # noqa: PT017
+
+
+@pytest.mark.parametrize("name", every_case("probed"))
+def test_the_doctors_probes_run(outcome, name):
+    assert "random_eval" in assess(outcome(name, PRESETS["doctor"]).folder).checked
+
+
+def with_autopsy(outcome, name):
+    try:
+        return outcome(name, ("autopsy",), NAN_STEP)
+    except ConfigError as refusal:
+        raise AssertionError(refusal) from None
+
+
+@pytest.mark.parametrize("name", every_case("unchanged under autopsy"))
+def test_an_autopsy_leaves_the_run_as_the_guard_alone_does(outcome, name):
+    examined, guarded = with_autopsy(outcome, name), outcome(name, ("base",), NAN_STEP, ("+monitors=[skip_nonfinite]",))
+    torch.testing.assert_close(examined.weights, guarded.weights, rtol=0, atol=0)
+    assert repr(examined.logs) == repr(guarded.logs)
+
+
+@pytest.mark.parametrize("name", every_case("line"))
+def test_a_planted_nan_gets_its_line(outcome, name):
+    verdict = verdicts(with_autopsy(outcome, name).folder)[0]
+    assert linecache.getline(verdict["file"] or "", verdict["line"] or 0).endswith("# planted\n"), verdict["text"]

@@ -109,8 +109,12 @@ def judge(driver, world, steps, folder):
         assert "skipped steps in a row" in str(error)  # noqa: PT017
         return
     assert all(weight.isfinite().all() for weight in world.model.parameters())
-    totals = series(folder).get("grad_norm/l2/total", {})
     log = "".join(file.read_text() for file in folder.glob("*/rank0.log"))
+    # Where the first optimizer has nothing left to train, the log says that the total is under the next one's key.
+    pattern = r"grad_norm(\.opt\d+)?/l2/total" if "covers only opt0" in log else "grad_norm/l2/total"
+    recorded, totals = series(folder), {}
+    for key in sorted(filter(re.compile(pattern).fullmatch, recorded), key=lambda key: (len(key), key)):
+        totals = recorded[key] | totals
     lines = [line for record in folder.glob("*/record.jsonl") for line in read_lines(record)]
     facts = {fact.number: fact for fact in world.facts if fact.number is not None}
     assert totals.keys() <= facts.keys()

@@ -1,9 +1,12 @@
 """A simulated accelerator: a device that is not the CPU, holds real values, and counts what a GPU would pay for.
 
 Like a GPU it refuses ops on mixed devices, and a non-blocking copy to the host holds rubbish until an event has been
-waited for. Importing this module registers the device with torch, which must happen before the first backward.
+waited for. An index out of range, offsets that go backwards and a mask with strides that efficient attention refuses
+are fatal: every later op fails too. Importing this module registers the device with torch, which must happen before
+the first backward.
 """
 
+import re
 import sys
 import time
 from collections import Counter
@@ -53,6 +56,7 @@ class Simulation:
     counts: Counter = field(default_factory=Counter)
     ops: Counter = field(default_factory=Counter)
     step: int = 0
+    fatal_error: str | None = None
     in_flight: list = field(default_factory=list)
 
     def land(self, copies):
@@ -62,6 +66,10 @@ class Simulation:
 
 
 _now = Simulation()
+
+
+def current():
+    return _now
 
 
 class DeviceTensor(torch.Tensor):
@@ -156,6 +164,8 @@ def _copy(target, source, non_blocking=False):
 
 def _run(op, args, kwargs):
     name, inputs = op.overloadpacket.__name__, _tensors(args, list(kwargs.values()))
+    if _now.fatal_error:
+        raise RuntimeError(_now.fatal_error)
     if op is aten.copy_.default and isinstance(args[0], DeviceTensor) != isinstance(args[1], DeviceTensor):
         return _copy(*args, **kwargs)
     if name == "_to_copy" and torch.device(kwargs.get("device") or DEVICE).type == "cpu":
@@ -178,7 +188,7 @@ def _run(op, args, kwargs):
     inner = {key: _mapped(_held, value) for key, value in kwargs.items()}
     if "device" in inner:
         inner |= {"device": "meta" if _now.hollow else "cpu", "pin_memory": False}
-    result = op(*_mapped(_held, args), **inner)
+    result = _execute(op, _mapped(_held, args), inner)
     if op._schema.is_mutable:
         given = {id(_held(x)): x for x in inputs}
         return _mapped(lambda x: given[id(x)] if id(x) in given else DeviceTensor(x), result)
@@ -187,6 +197,33 @@ def _run(op, args, kwargs):
     # A view of a normal tensor is normal even under inference mode, and autograd gives it the base's version counter.
     with torch.inference_mode(args[0].is_inference() if op.is_view else torch.is_inference_mode_enabled()):
         return _mapped(DeviceTensor, result)
+
+
+def _execute(op, args, kwargs):
+    name = op.overloadpacket.__name__
+    try:
+        if name.startswith("_embedding_bag") and "backward" not in name and not _now.hollow:
+            _assert((args[2].diff() >= 0).all(), "end >= begin")
+        if name == "_scaled_dot_product_efficient_attention":
+            return _efficient_attention(*args, **kwargs)
+        return op(*args, **kwargs)
+    except (IndexError, RuntimeError) as error:
+        _assert(not re.search(r"out of (range|bounds)|between 0 and 1", str(error)), str(error))
+        raise
+
+
+def _assert(holds, what):
+    if not holds:
+        _now.fatal_error = f"device-side assert triggered: {what}"
+        raise RuntimeError(_now.fatal_error)
+
+
+def _efficient_attention(q, k, v, bias, *_, **__):
+    """As on CUDA, its logsumexp is padded with infinities."""
+    _assert(not any(stride % 8 for stride in bias.stride()[:3]), "attn_bias is not correctly aligned")
+    scores, no_seed = q @ k.mT / q.size(-1) ** 0.5 + bias, torch.zeros((), dtype=torch.long)
+    padded = torch.nn.functional.pad(scores.logsumexp(-1), (0, -q.size(2) % 32), value=torch.inf)
+    return scores.softmax(-1) @ v, padded, no_seed, no_seed.clone()
 
 
 def _launches(name, args):

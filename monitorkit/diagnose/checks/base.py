@@ -1,14 +1,13 @@
 """What a check is, and the step that it examines."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from monitorkit.diagnose import batches
-from monitorkit.diagnose.calls import Calls, FunctionCall, Output, recording
+from monitorkit.diagnose.calls import Calls, FunctionCall, Listener, Output, Substitute, recording
 from monitorkit.diagnose.replay import Replay, loss_in
 from monitorkit.diagnose.sandbox import WriteGuard
 from monitorkit.errors import abridge
@@ -80,20 +79,30 @@ class Check:
     def close(self) -> None:
         """It will not be asked again."""
 
-    def probe(self, batch: Any = None, calls: Calls | None = None, change: Callable[[], None] | None = None) -> Pass:
-        """Runs the step's forward in eval mode, on another batch or after a `change` to the model, with no trace."""
+    def probe(
+        self,
+        batch: Any = None,
+        listener: Listener | None = None,
+        substitute: Substitute | None = None,
+        values: Mapping[int, Tensor] | None = None,
+        is_whole: bool = False,
+    ) -> Pass:
+        """Runs the step's forward in eval mode, with no trace.
+
+        Args:
+            batch, values: In place of the step's, and of the tensors of the model that have these ids.
+            is_whole: Outputs are kept at every position, however many there are.
+        """
         if reason := self.sources.why_no_rerun():
             raise CannotCheck(reason)
         if (replay := self.replay) is None:
             raise CannotCheck("the step's batch was not seen")
-        guard = WriteGuard()
-        batch = batches.copied(replay.batch) if batch is None else batch
-        with replay.sandbox(guard), torch.no_grad(), guard, recording(self.model) as outputs:
-            self.model.eval()
-            if change is not None:
-                change()
-            with calls or torch.no_grad():
-                loss = loss_in(replay.forward(batch))
+        guard, batch = WriteGuard(), replay.batch() if batch is None else batch
+        with replay.sandbox(guard, values) as double, torch.no_grad(), guard:
+            double.model.eval()
+            calls = Calls(double.model, {"": listener} if listener else {}, substitute)
+            with recording(double.model, self.model, is_whole) as outputs, calls:
+                loss = loss_in(double.forward(batch))
         return Pass(outputs, loss)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from monitorkit.diagnose import batches
-from monitorkit.diagnose.calls import Calls, FunctionCall, Output, has_weights
+from monitorkit.diagnose.calls import FunctionCall, Output, has_weights
 from monitorkit.diagnose.checks.base import SOUND, CannotCheck, Check, DoesNotApply, Pass
 from monitorkit.diagnose.sites import Site
 from monitorkit.events import Evidence
@@ -36,20 +36,22 @@ class SampleMixing(Check):
     def answer(self) -> Evidence:
         size = self.replay and self.replay.size
         slips = _Slips(size or 0)
-        plain = self.probe(calls=Calls(self.model, {"": slips.listen}))
+        plain = self.probe(listener=slips.listen)
         assert self.replay is not None
         if not size or size < 2:
             raise CannotCheck("the batch is not two or more samples along its first axis")
         if site := slips.softmax:
             text = f"The loss gets a softmax over the samples of the batch, at {site.place}."
             return Evidence(1, text, site.module, "Give it the axis of the classes.")
-        batch = self.replay.batch
+        batch = self.replay.batch()
         orders = ([(row + 1) % size if row % 2 == half else row for row in range(size)] for half in (0, 1))
         even, odd = (self.probe(batches.with_rows(batch, order)) for order in orders)
         shares = [(base, _overlap(base, a, b)) for base, a, b in _comparable(plain, even, odd)]
-        layers = [(x, share) for x, share in shares if _is_layer(x) and x.values.numel() >= size]
+        layers = [(x, share) for x, share in shares if _is_layer(x) and x.numel >= size]
         if not layers:
             raise CannotCheck("no layer gave an output for each sample")
+        if not any(base.differs_from(other).any() for base, other in _comparable(plain, even)):
+            raise CannotCheck("other samples in the batch's rows changed no output")
         last, share = layers[-1]
         first = next((output for output, share in shares if share > _MIXED), last)
         # Mixup mixes before the model, and batch norm without running statistics by design.
@@ -183,9 +185,7 @@ class FutureLeak(Check):
             chosen.copy_((chosen + 1) % len(args[1]))
             return tokens, *args[1:]
 
-        same, other = Calls(self.model, {}), Calls(self.model, {})
-        other.substitute = other_tokens
-        for before, after in _comparable(self.probe(calls=same), self.probe(calls=other)):
+        for before, after in _comparable(self.probe(is_whole=True), self.probe(substitute=other_tokens, is_whole=True)):
             if before.values.dim() == 3 and _is_layer(before):
                 changed = before.differs_from(after).any(-1)
                 layouts = (changed.T, changed) if task.is_time_first else (changed, changed.T)

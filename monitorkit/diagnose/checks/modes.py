@@ -5,7 +5,7 @@ import sys
 
 from torch import nn
 
-from monitorkit.diagnose.calls import Calls, FunctionCall
+from monitorkit.diagnose.calls import FunctionCall
 from monitorkit.diagnose.checks.base import SOUND, Check
 from monitorkit.diagnose.sites import Site, Sites
 from monitorkit.errors import abridge
@@ -71,7 +71,7 @@ class RandomEval(Check):
             if (_drops(call) or _DRAWS.fullmatch(call.name)) and Sites.is_in_forward(sys._getframe()):
                 (dropouts if _drops(call) else draws).append(call.site())
 
-        self.probe(calls=Calls(self.model, {"": listen}))
+        self.probe(listener=listen)
         if dropouts:
             text = f"Dropout stays on in eval mode, so validation is random, at {dropouts[0].place}."
             return Evidence(len(dropouts), text, dropouts[0].module)

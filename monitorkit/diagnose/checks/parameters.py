@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from monitorkit.diagnose.calls import FunctionCall
 from monitorkit.diagnose.checks.base import SOUND, CannotCheck, Check, DoesNotApply, named
-from monitorkit.diagnose.sandbox import replace_tensors, tensors_among
+from monitorkit.diagnose.sandbox import tensors_among
 from monitorkit.diagnose.sites import Site
 from monitorkit.distributed.topology import local_part
 from monitorkit.errors import plural
@@ -153,11 +153,8 @@ class NoGradient(_OfParameters):
         return [x for own in by_module.values() if len(by_module) == 1 or self._matters(own) for x in own]
 
     def _matters(self, layers: list[Layer]) -> bool:
-        def shift() -> None:
-            chosen = set(map(id, current(layers)))
-            replace_tensors(self.model, lambda x: nn.Parameter(1.5 * x + 0.1) if id(x) in chosen else x)
-
-        plain, shifted = self.probe(), self.probe(change=shift)
+        others = {id(x): 1.5 * x.detach() + 0.1 for x in current(layers) if x is not None}
+        plain, shifted = self.probe(), self.probe(values=others)
         if plain.loss is not None and shifted.loss is not None:
             return not torch.allclose(plain.loss, shifted.loss, rtol=1e-6, atol=0)
         owners = {layer.owner for layer in self.reached}

@@ -7,6 +7,7 @@ from tests.distributed.cases.diagnosis import (
     autopsy,
     doctor,
     incident,
+    mixed_precision,
     modern,
     optimizer_work,
     own_loop,
@@ -43,9 +44,14 @@ def _cases():
         yield f"sound-{name}", 2, partial(sharded_doctor, SETUPS[name])
     for wrapping in ("ddp", "fsdp2"):
         yield f"own_loop-{wrapping}", 2, partial(own_loop, wrapping)
-    yield "autopsy", 2, partial(autopsy, SETUPS["ddp"])
+    for name in ("ddp", "fsdp2", "fsdp2_blocks_only"):
+        yield f"autopsy-{name}", 2, partial(autopsy, SETUPS[name])
+    yield "autopsy_on_4", 4, partial(autopsy, SETUPS["hsdp"])
+    for rank in (0, 1):
+        yield f"failing_replay-{rank}", 2, partial(autopsy, SETUPS["fsdp2"], fails_on=rank)
+    yield "mixed_precision", 2, mixed_precision
     yield "declined-collective", 2, partial(autopsy, SETUPS["ddp"], meets=True)
-    yield "declined-sharded", 2, partial(autopsy, SETUPS["fsdp2"])
+    yield "declined-sharded", 2, partial(autopsy, SETUPS["fsdp1_full_shard"])
     for name, fused in SKIPS:
         yield f"skip-{name}-{fused}", SETUPS[name].ranks, partial(skip, SETUPS[name], fused)
     for name in COUNTED:

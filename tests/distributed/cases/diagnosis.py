@@ -6,6 +6,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import monitorkit
@@ -40,18 +41,24 @@ def incident(setup):
     )
 
 
-def autopsy(setup, meets=False):
+def autopsy(setup, meets=False, fails_on=None):
     """Only rank 1 has the sample that fails."""
+
+    models = []
 
     class Roots(Spread):
         def loss(self, batch):
             if meets:
                 dist.all_reduce(torch.ones(1))
+            if self.global_rank == fails_on and self is not models[-1]:
+                self.net.stem(batch)
+                raise KeyError("only in a replay")
             return (self.net(batch).square() * batch[:, :1].abs()).sqrt().mean()
 
     def trained(*preset):
         data, task = global_batches(4), Roots(setup.shard)
         data[2][5] = 0
+        models.append(task)
         train(setup, MonitorOrchestrator.from_preset(*preset, on_error="raise"), task=task, data=data)
         return [local_part(parameter).tolist() for parameter in task.parameters()]
 
@@ -109,3 +116,23 @@ def own_loop(wrapping):
             monitor.observe(loss)
             optimizer.step()
             optimizer.zero_grad()
+
+
+def mixed_precision():
+    """A plain loop in bfloat16 with no `step`, whose state rank 0 alone saves. Returns the weights of the bad step."""
+    model, policy = Spread().net, MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    for unit in (*model.h, model):
+        fully_shard(unit, mesh=init_device_mesh("cpu", (2,)), mp_policy=policy)
+    optimizer, data = torch.optim.Adam(model.parameters(), fused=True), global_batches(4)
+    data[2][7] = 0
+    with monitorkit.attach(model, optimizer, "autopsy", save_weights=True, on_error="raise") as monitor:
+        for step, batch in enumerate(data):
+            x = batch.chunk(2)[dist.get_rank()]
+            if step == 2:
+                weights = {name: weight.full_tensor().detach() for name, weight in model.named_parameters()}
+            (model(x).float().square() * x[:, :1].abs()).sqrt().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if dist.get_rank() == 0:
+                monitor.state_dict()
+    return weights
