@@ -14,7 +14,19 @@ import torch
 
 from benchmarks.measure import DEVICE, ON_GPU
 
-COSTS = ("device", "weights", "activations", "guards", "attention", "diagnosis", "peers", "steps", "scaling", "report")
+COSTS = (
+    "device",
+    "weights",
+    "activations",
+    "guards",
+    "attention",
+    "diagnosis",
+    "replays",
+    "peers",
+    "steps",
+    "scaling",
+    "report",
+)
 SUITES = (*COSTS, "harm", "autopsy", "doctor")
 ON_REQUEST = ("ecosystem",)
 

@@ -26,6 +26,7 @@ class FunctionCall(NamedTuple):
     kwargs: dict[str, Any]
     result: Any
     sites: Sites
+    original_of: Callable[[Tensor], Tensor]  # of a parameter in a replay
 
     def argument(self, index: int, name: str, default: Any = None) -> Any:
         return self.args[index] if index < len(self.args) else self.kwargs.get(name, default)
@@ -49,6 +50,7 @@ class Calls(TorchFunctionMode):
         super().__init__()
         self._sites = Sites(model)
         self._listeners = dict(listeners)
+        self.original_of: Callable[[Tensor], Tensor] = lambda tensor: tensor
         self.errors: dict[str, Exception] = {}
         self._substitute = substitute or (lambda name, args: args)
 
@@ -59,7 +61,7 @@ class Calls(TorchFunctionMode):
         name = getattr(func, "__name__", "").strip("_")
         result = func(*self._substitute(name, args), **kwargs)
         if not compat.in_backward():
-            self._tell(FunctionCall(name, args, kwargs, result, self._sites))
+            self._tell(FunctionCall(name, args, kwargs, result, self._sites, self.original_of))
         return result
 
     @torch.compiler.disable

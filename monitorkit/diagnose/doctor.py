@@ -117,6 +117,7 @@ class Doctor(Source):
         if self._calls is None and self._replay is not None and (listeners := self._listeners()):
             with self._failing(list(listeners)), self._replay.sandbox(guard := WriteGuard()) as double:
                 self._calls, batch = Calls(double.model, listeners), self._replay.batch()
+                self._calls.original_of = double.original_of
                 with torch.enable_grad(), guard, self._calls:
                     double.forward(batch)
         if self._calls is not None:

@@ -35,6 +35,7 @@ class Double(NamedTuple):
     model: nn.Module
     forward: Callable[[Any], Any]
     backward: Callable[[Tensor], None]
+    original_of: Callable[[Tensor], Tensor]
 
 
 @dataclass
@@ -144,11 +145,11 @@ class Replay:
         def backward(loss: Tensor) -> None:
             """A global's parameters must get no gradient. Only then are inputs named: a checkpoint may refuse those."""
             leaves = list(leaves_of(loss))
-            ours = [leaf for leaf in leaves if guard.owns(leaf) or twin.has_made(leaf)]
+            ours = [leaf for leaf in leaves if guard.owns(leaf) or twin.original_of(leaf) is not leaf]
             if ours or not leaves:
                 loss.backward(inputs=None if len(ours) == len(leaves) else ours)
 
-        return Double(own, forward, backward)
+        return Double(own, forward, backward, twin.original_of)
 
     def _note(self, changes: list[Change]) -> None:
         if changes:

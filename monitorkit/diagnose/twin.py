@@ -67,7 +67,7 @@ class Twin:
     def __init__(self, values: Mapping[int, Tensor], attributes: Mapping[int, dict[str, Any]]) -> None:
         self._values, self._attributes = values, attributes
         self._copies: dict[int, Any] = {}
-        self._tensors: set[int] = set()
+        self._originals: dict[int, Tensor] = {}
         self._namespaces: dict[int, dict[str, Any]] = {}
         self._unfilled: deque[Callable[[], None]] = deque()
         self._hashed: list[Callable[[], None]] = []  # these come last, since a key's hash may need its attributes
@@ -86,8 +86,9 @@ class Twin:
     def mute(self, values: Iterable[object]) -> None:
         self._copies |= {id(value): Muted() for value in values}
 
-    def has_made(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._tensors
+    def original_of(self, tensor: Tensor) -> Tensor:
+        """Or the tensor itself, if it is no copy."""
+        return self._originals.get(id(tensor), tensor)
 
     def modules(self) -> list[nn.Module]:
         return [x for x in self._copies.values() if issubclass(type(x), nn.Module)]
@@ -198,7 +199,7 @@ class Twin:
         own = data.as_subclass(cls) if type(data) is Tensor and cls is not Tensor else data
         if tensor.requires_grad and not own.is_inference():
             own.requires_grad_()
-        self._tensors.add(id(own))
+        self._originals[id(own)] = tensor
         for name in vars(tensor).keys() - vars(own).keys():
             self._unfilled.append(partial(self._set, own, name, vars(tensor)[name], place))
         return own

@@ -41,7 +41,7 @@ def attach(
         overrides: For presets, as on Hydra's command line.
         scaler: One that is no `torch.amp.GradScaler`. Those are found.
         step: A function from a batch to its loss, which the loop then calls as `monitor.step(batch)`. With it the
-            autopsy and the doctor see the whole batch and the loss, and not only the model's own call.
+            autopsy and the doctor see the whole batch, and not only what happens from the model's call on.
         log: Takes a step's numbers by key, and the step. By default they go to the active W&B run, if there is one.
         **options: Those of `MonitorOrchestrator`, such as `dir`.
     """

@@ -2,7 +2,6 @@
 
 _FUSED_HEAD = {"quiet under observers": "TRL computes the loss without calling the head, so log_z warns of no value"}
 _NEVER_CALLED = dict.fromkeys(["probed", "line"], "the library calls the policy's parts and never the policy")
-_TARGET_HEAD = {"quiet under observers": "the last linear layer is the target network's, so log_z warns of no value"}
 _SHARDED = dict.fromkeys(
     ["true norm", "quiet under observers", "quiet under doctor", "probed", "unchanged under autopsy", "line"],
     "the gradients in DeepSpeed's partitions are not read",
@@ -14,8 +13,9 @@ AWAITED = {
     "trl dpo": _FUSED_HEAD,
     "trl dpo lora": _FUSED_HEAD,
     "trl grpo": _FUSED_HEAD,
+    "trl grpo lora": _FUSED_HEAD,
     "sb3 ppo": _NEVER_CALLED,
-    "sb3 dqn": _TARGET_HEAD | _NEVER_CALLED,
-    "sb3 sac": _TARGET_HEAD | _NEVER_CALLED,
+    "sb3 dqn": _NEVER_CALLED,
+    "sb3 sac": _NEVER_CALLED,
     "deepspeed zero-2": _SHARDED,
 }

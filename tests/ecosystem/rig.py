@@ -97,7 +97,7 @@ class Watch:
         if self._nan_step is not None:
             for module in model.modules():
                 if any(x.requires_grad for x in module.parameters(recurse=False)):
-                    module.register_forward_hook(Planter(self._is_time_for_a_nan, self._is_nan_in_backward))
+                    module.register_forward_hook(Planter(lambda: self._is_time_for_a_nan(), self._is_nan_in_backward))
 
     def _is_time_for_a_nan(self):
         is_time = len(self.norms) == self._nan_step

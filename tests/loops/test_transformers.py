@@ -17,6 +17,8 @@ from huggingface_hub import HfApi
 
 from monitorkit import MonitorError, Source, TransformersCallback
 from monitorkit.cli import main
+from monitorkit.report.explain import verdicts
+from monitorkit.report.findings import assess
 from tests.loops.drivers import trainer_for
 from tests.support.training import series, warnings_in
 from tests.support.wandb_file import read_run
@@ -205,3 +207,71 @@ def test_a_callback_that_is_given_its_trainer_needs_no_caller():
     assert train("trainer/checkpoint-3") == {key: pytest.approx(steps) for key, steps in whole.items()}
     with pytest.raises(MonitorError, match="Give it one"):
         train(is_given=False)
+
+
+class Judged(transformers.Trainer):
+    """It generates and has that judged before the loss, as GRPO does, and logs and counts within the loss."""
+
+    judgements = 0
+
+    def _prepare_inputs(self, inputs):
+        self.model.generate(input_ids=inputs["input_ids"], max_new_tokens=3, min_new_tokens=3, pad_token_id=0)
+        Judged.judgements += 1
+        return super()._prepare_inputs(inputs)
+
+    def compute_loss(self, model, inputs, **options):
+        loss = super().compute_loss(model, inputs, **options)
+        self.state.num_input_tokens_seen += inputs["input_ids"].numel()
+        self.log({"own": loss.item()})
+        return loss
+
+
+def train_with(trainer_class, *callbacks, samples=SAMPLES):
+    quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
+    arguments = transformers.TrainingArguments("out", max_steps=5, per_device_train_batch_size=4, **quiet)
+    model = peft.get_peft_model(gpt2(), peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
+    (trainer := trainer_class(model, arguments, train_dataset=samples, callbacks=list(callbacks))).train()
+    return trainer
+
+
+def test_a_replay_is_of_the_loss_alone_and_the_trainer_does_not_hear_it(monkeypatch):
+    def outcome(*callbacks):
+        monkeypatch.setattr(Judged, "judgements", 0)
+        state = train_with(Judged, *callbacks).state
+        return Judged.judgements, state.num_input_tokens_seen, [x["own"] for x in state.log_history if "own" in x]
+
+    assert outcome(callback(presets="doctor")) == outcome()
+    assert "future_leak" in assess("out").checked
+
+
+def test_generation_is_no_training_wherever_in_the_step_it_is():
+    class Within(transformers.Trainer):
+        def compute_loss(self, model, inputs, **options):
+            model.generate(input_ids=inputs["input_ids"], max_new_tokens=3, min_new_tokens=3, pad_token_id=0)
+            return super().compute_loss(model, inputs, **options)
+
+    for trainer_class in (Judged, Within):
+        monitors = callback("+monitors.n={source:output,stats:count,layers:ln_f,every:1}", presets="doctor")
+        train_with(trainer_class, monitors)
+        assert series(monitors.run_dir)["n/count/total"] == dict.fromkeys(range(5), 4 * 6 * 8)
+    assert "it uses `generate`" in assess(monitors.run_dir).unchecked["future_leak"]
+
+
+def test_a_trainer_that_has_its_loss_in_training_step_is_still_read_and_replayed():
+    class Own(transformers.Trainer):
+        def training_step(self, model, inputs, *_):
+            loss = model(**inputs).loss * 0 / (self.state.global_step != 3)
+            self.accelerator.backward(loss)
+            return loss.detach()
+
+    train_with(Own, monitors := callback("+monitors=[grad_norm]", presets="autopsy"))
+    assert list(series(monitors.run_dir)["grad_norm/l2/total"]) == list(range(5))
+    assert [(x["op"], x["file"]) for x in verdicts(monitors.run_dir)] == [("div", __file__)]
+
+
+def test_a_batch_with_no_target_is_named_at_the_models_line_with_its_cause():
+    ignored = [sample | {"labels": torch.full_like(sample["labels"], -100)} for sample in SAMPLES]
+    train_with(transformers.Trainer, monitors := callback(presets="autopsy"), samples=ignored)
+    verdict = verdicts(monitors.run_dir)[0]
+    assert Path(verdict["file"]).name == "modeling_gpt2.py"
+    assert ("Every target was ignored" in verdict["text"], "epsilon" in verdict["text"]) == (True, False)

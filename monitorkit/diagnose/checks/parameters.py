@@ -79,8 +79,8 @@ class NotInOptimizer(_OfParameters):
     def see_call(self, call: FunctionCall) -> None:
         if isinstance(call.result, Tensor) and call.result.grad_fn is not None and not self.sources.topology.has_shards:
             given = (x for x in tensors_among(call.args) if isinstance(x, nn.Parameter) and x.requires_grad)
-            for stray in (x for x in given if id(x) not in self._known):
-                if not any(stray is own for own in self.model.parameters()):  # a stand-in
+            for stray in (x for x in map(call.original_of, given) if id(x) not in self._known):
+                if not any(stray is own for own in self.model.parameters()):  # it may be new
                     self._strays.setdefault(id(stray), call.site())
 
     def answer(self) -> Evidence:
