@@ -27,6 +27,7 @@ class Rerun(NamedTuple):
         prepare: Gets each module of the copy.
         muted: Parts of the framework that the copy does without, such as its loggers.
         operands: Where the loss is a tape of torch calls, its targets and the like. They join the batch.
+        gaps: What that tape is known to lack, as clauses.
     """
 
     forward: Callable[[Any, Any], Any]
@@ -36,6 +37,7 @@ class Rerun(NamedTuple):
     prepare: Callable[[nn.Module], None] = lambda module: None
     muted: Sequence[object] = ()
     operands: list[Tensor] | None = None
+    gaps: Sequence[str] = ()
 
 
 class Loop:

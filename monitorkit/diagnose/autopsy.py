@@ -18,10 +18,9 @@ from monitorkit.diagnose.tracer import Tracer
 from monitorkit.errors import in_brief
 
 _GIVE_STEP = "To cover the whole step, give `attach` a `step`."
-_TAPE_STAYED_FINITE = (
-    "A replay of the model's call, and of the torch calls from there to backward, stayed finite. It does not cover "
-    f"compiled code in the loss, a hook, a further backward, or what changes the gradients afterwards. {_GIVE_STEP}"
-)
+_NO_LOSS = "The model's own forward was finite in a replay, which could not see the loss or run backward."
+_TAPE_STAYED_FINITE = "A replay of the model's call, and of the torch calls from there to backward, stayed finite."
+_NOT_TAPED = " It does not cover a hook, a further backward, or what changes the gradients afterwards."
 
 
 @dataclass
@@ -120,12 +119,16 @@ def _examine_nonfinite(replays: Sequence[Replay], if_finite: str) -> Autopsy:
         if traced.cause is not None:
             return _of(replays, index, _locate(replay, traced, traced.cause))
         has_loss = traced.loss is not None
-    if not has_loss:
-        return Autopsy("The model's own forward was finite in a replay, which could not see the loss or run backward.")
-    return Autopsy(if_finite if replays[0].rerun.operands is None else _TAPE_STAYED_FINITE)
+    if replays[0].rerun.operands is None:
+        return Autopsy(if_finite if has_loss else _NO_LOSS)
+    gaps = [gap for replay in replays for gap in replay.rerun.gaps]
+    reason = f" Its tape is not whole, since {gaps[0]}." if gaps else _NOT_TAPED if has_loss else ""
+    return Autopsy(f"{_TAPE_STAYED_FINITE if has_loss else _NO_LOSS}{reason} {_GIVE_STEP}")
 
 
 def _locate(replay: Replay, traced: _Pass, origin: Origin) -> Autopsy:
+    if origin.mask and origin.mask.met_by and replay.rerun.operands is not None and not remedies.takes_masks(origin):
+        origin = origin.mask  # an infinity from before the tape, which was no mask after all
     autopsy, value = Autopsy("", is_reproduced=True, is_located=True), _spelt(origin.value)
     size = replay.size
     if (call := origin.call) is None:
@@ -142,7 +145,8 @@ def _locate(replay: Replay, traced: _Pass, origin: Origin) -> Autopsy:
             rows = origin.spread.indices[0] if origin.spread.shape[:1] == (size,) else None
             autopsy.text = (
                 f"The {value} came in with an operand of {met_by.op}{_name_samples(autopsy, replay, rows, ', for')}, at"
-                f"\n  {met_by.site}\n  That tensor is from before the model's call, and was not replayed. {_GIVE_STEP}"
+                f"\n  {met_by.site}\n  That tensor is from before the model's call or from outside torch, "
+                f"and was not replayed. {_GIVE_STEP}"
             )
         else:
             autopsy.is_located = False

@@ -31,7 +31,10 @@ class Fingerprint:
     """What some objects hold now."""
 
     def __init__(self, reached: Iterable[tuple[Any, Place]]) -> None:
-        self._checks = [x for value, place in reached if not place.is_volatile for x in _checks(value, place)]
+        watched = [(value, place) for value, place in reached if not place.is_volatile]
+        self._checks = [check for value, place in watched for check in _checks(value, place)]
+        classes = dict.fromkeys(cls for value, _ in watched for cls in objects.users_classes(type(value)))
+        self._checks += map(_of_class, classes)
 
     def changes(self) -> list[Change]:
         """Since then. It puts back what it can."""
@@ -69,6 +72,18 @@ def _of_entries(container: Any, place: Place) -> Check:
         old, new = dict(before), dict(now)
         key = next((key for key in old | new if old.get(key, old) is not new.get(key, new)), "")
         return Change(str(place.at(key)), True)
+
+    return check
+
+
+def _of_class(cls: type) -> Check:
+    before = dict(vars(cls))
+
+    def check() -> Change | None:
+        changed = [name for name, value in before.items() if vars(cls).get(name) is not value]
+        for name in changed:
+            setattr(cls, name, before[name])
+        return Change(f"{cls.__name__}.{changed[0]}", True) if changed else None
 
     return check
 

@@ -12,11 +12,9 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from monitorkit import compat
-from monitorkit.diagnose.origins import Call
+from monitorkit.diagnose.origins import UNNAMED, Call
 from monitorkit.diagnose.sandbox import storage_of, tensors_among
-from monitorkit.diagnose.sites import Sites, package_of
-
-UNNAMED = "a custom kernel"
+from monitorkit.diagnose.sites import Sites, on_behalf_of, package_of
 
 
 @dataclass
@@ -101,9 +99,11 @@ def _callers(frame: FrameType | None) -> Iterator[FrameType]:
     has_left = False
     while frame is not None:
         if package_of(frame) != "monitorkit":
-            has_left |= not frame.f_globals["__name__"].startswith(("torch._dynamo", "torch._compile", "torch._ops"))
+            has_left |= not frame.f_globals.get("__name__", "").startswith(
+                ("torch._dynamo", "torch._compile", "torch._ops")
+            )
             yield frame
-        elif has_left:
+        elif has_left or frame.f_code is on_behalf_of.__code__:
             return
         frame = frame.f_back
 
@@ -120,6 +120,6 @@ def function_frame(frame: FrameType | None) -> FrameType | None:
 
 def _caller() -> FrameType | None:
     """The frame that has called the op, unless that is torch's."""
-    outside = (x for x in _callers(sys._getframe()) if not x.f_globals["__name__"].startswith("torch._"))
+    outside = (x for x in _callers(sys._getframe()) if not x.f_globals.get("__name__", "").startswith("torch._"))
     frame = next(outside, None)
     return None if frame is None or package_of(frame) == "torch" else frame

@@ -1,6 +1,7 @@
 """Python objects as a copy and a fingerprint see them: what they hold, and which cannot be copied."""
 
 import io
+import sys
 import sysconfig
 import threading
 from collections import OrderedDict, defaultdict, deque
@@ -16,9 +17,9 @@ from torch.jit import ScriptModule
 from torch.utils.data import DataLoader, Dataset
 
 # By package. What they do reaches beyond the process, or belongs to the real step.
-_MUTED = ("monitorkit", "wandb", "torch.distributed.fsdp", "torch.utils.tensorboard", "tensorboardX")
+_MUTED = ("monitorkit", "torch.distributed.fsdp", "logging", "_csv", "tqdm", "wandb", "torch.utils.tensorboard")
 _BARRED = ("queue", "_queue", "multiprocessing", "concurrent", "asyncio", "socket", "subprocess")
-_SHARED = ("logging", "enum", "pathlib", "threading", "torch.distributed", "torch._ops", "torch._dynamo")
+_SHARED = ("enum", "pathlib", "threading", "torch.distributed", "torch._ops", "torch._dynamo")
 _CONCURRENT = (threading.Thread, threading.Condition, threading.Event, type(threading.Lock()), type(threading.RLock()))
 _BUILT_IN = (OrderedDict, defaultdict, dict, list, set, deque, SimpleNamespace, object)
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -87,12 +88,19 @@ def treatment(cls: type) -> str:
         return "copy"
     if _is_from(cls, *_MUTED) or issubclass(cls, io.IOBase):
         return "muted"
-    is_environment = hasattr(cls, "step") and hasattr(cls, "reset")
+    is_environment = all(hasattr(cls, method) for method in ("step", "reset", "close"))
     if _is_from(cls, *_BARRED) or issubclass(cls, Iterator) or is_environment:
         return "barred"
     # A copy's finaliser would close what the original still uses. Data is large, and is only read.
     is_shared = hasattr(cls, "__del__") or issubclass(cls, Dataset | DataLoader) or _is_from(cls, *_SHARED)
     return "same" if is_shared or cls.__base__ is None else "copy"
+
+
+@_per_class
+def users_classes(cls: type) -> list[type]:
+    """Of a module's class and its bases, those that are no library's."""
+    files = {base: getattr(sys.modules.get(base.__module__), "__file__", None) or "" for base in cls.__mro__[:-1]}
+    return [base for base, file in files.items() if not is_installed(file)] if issubclass(cls, nn.Module) else []
 
 
 def is_concurrent(value: object) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from monitorkit.diagnose.sites import Site
 
+UNNAMED = "a custom kernel"  # in place of an op's name
 # Ops with a singular point or a bounded domain, whose very inputs are worth keeping.
 _SINGULAR = re.compile(r"log(2|10|1p|it)?|r?sqrt|pow|div|reciprocal|a(cos|sin|tan)h?|atan2|exp(2|m1)?|.*norm|std|var")
 

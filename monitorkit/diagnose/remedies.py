@@ -5,7 +5,7 @@ import re
 
 import torch
 
-from monitorkit.diagnose.origins import Call, Origin
+from monitorkit.diagnose.origins import UNNAMED, Call, Origin
 
 _HALF_MAX = torch.finfo(torch.float16).max
 _MASKED_LATER = (
@@ -38,6 +38,8 @@ _BY_OP = {
 def diagnosis(origin: Origin, is_masked_later: bool) -> tuple[str, str]:
     """What the op met, as a sentence without its full stop, and the remedy if one is known."""
     assert origin.call is not None
+    if origin.call.op == UNNAMED:
+        return "No op of torch's wrote that value, and none that was seen had made one before", ""
     if origin.call.is_opaque:
         return f"All that it was given was finite. {ranges(origin.call)}", ""
     if origin.call.has_no_targets and math.isnan(origin.value):
@@ -50,11 +52,15 @@ def diagnosis(origin: Origin, is_masked_later: bool) -> tuple[str, str]:
     return seen, _MASKED_LATER if is_masked_later else remedy
 
 
+def takes_masks(origin: Origin) -> bool:
+    return origin.call is not None and bool(re.search(r"softmax|attention|max|min|logsumexp", origin.call.op))
+
+
 def _from_mask(origin: Origin, call: Call) -> tuple[str, str] | None:
     if (mask := origin.mask) is None:
         return None
     source = mask.holder[1] if mask.holder else mask.call.site.place if mask.call else "a constant"
-    if re.search(r"softmax|attention|max|min|logsumexp", call.op):
+    if takes_masks(origin):
         seen = f"A whole row of its input was masked with {mask.value:g}, from {source}"
         return seen, "Leave each row one position unmasked, or mask with torch.finfo(dtype).min."
     if math.isnan(origin.value):

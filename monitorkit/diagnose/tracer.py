@@ -21,7 +21,7 @@ from monitorkit import compat
 from monitorkit.diagnose import batches
 from monitorkit.diagnose.kernels import Kernel, Kernels
 from monitorkit.diagnose.objects import Unrepeatable
-from monitorkit.diagnose.origins import Call, Origin, Spread, name_of, operands_at
+from monitorkit.diagnose.origins import UNNAMED, Call, Origin, Spread, name_of, operands_at
 from monitorkit.diagnose.sandbox import Generators, WriteGuard, storage_of, tensors_among
 from monitorkit.diagnose.sites import Site, Sites
 from monitorkit.loop import OPERANDS
@@ -103,7 +103,8 @@ class Tracer(WriteGuard):
         call, is_backward = self._call(name, before[0], [] if compat.is_view(op) else inputs, is_from_batch)
         self._running = call
         self._note_targets(op, before, call, outputs)
-        if self._note_kernel(name, outputs) and name == "lift_fresh" and not result.untyped_storage().resizable():
+        kernel = self._note_kernel(name, outputs)
+        if kernel and name == "lift_fresh" and (kernel.inherited or kernel.call.op != UNNAMED):
             return result  # NumPy has computed it
         if is_from_batch and not is_backward:
             self._note_reduction(op, before, outputs)
@@ -126,11 +127,11 @@ class Tracer(WriteGuard):
             self._shadow(output)[distinct].copy_(labels[distinct])
         return result
 
-    def _note_kernel(self, name: str, outputs: list[Tensor]) -> bool:
+    def _note_kernel(self, name: str, outputs: list[Tensor]) -> Kernel | None:
         kernel = self._kernels.note(name, outputs)
         if kernel is not None and kernel.call.is_from_batch:
             self._from_batch.update(storage for storage in map(storage_of, outputs) if storage is not None)
-        return kernel is not None
+        return kernel
 
     def _describe(self, given: list[Tensor]) -> tuple[list[Tensor], int, bool]:
         given = [self.current(x.detach()) for x in given if type(x) is not nn.UninitializedParameter]

@@ -91,7 +91,8 @@ class Twin:
         return self._originals.get(id(tensor), tensor)
 
     def modules(self) -> list[nn.Module]:
-        return [x for x in self._copies.values() if issubclass(type(x), nn.Module)]
+        """The copies alone."""
+        return [x for key, x in self._copies.items() if issubclass(type(x), nn.Module) and id(x) != key]
 
     def discard(self) -> None:
         """Frees at once what the copies have come to hold, which their cycles would keep until a collection."""
@@ -158,7 +159,7 @@ class Twin:
         if attributes is value:
             object.__setattr__(shell, "__dict__", shell)
         elif attributes is not None:
-            attributes = _class_state(type(value)) | self._attributes.get(id(value), attributes)
+            attributes = _class_state(value) | self._attributes.get(id(value), attributes)
             if objects.is_concurrent(value):
                 place = place._replace(is_volatile=True)
             own = {name: self._copy(entry, place.at(name)) for name, entry in attributes.items()}
@@ -278,10 +279,14 @@ def _names_in(code: CodeType) -> Iterator[str]:
             yield from _names_in(constant)
 
 
-def _class_state(cls: type) -> dict[str, Any]:
-    """What a module may change through `self` although its class holds it."""
+def _class_state(holder: object) -> dict[str, Any]:
+    """What a module may change through `self` although its class holds it. A method's cache is left out of use."""
     state: dict[str, Any] = {}
-    for base in reversed(cls.__mro__) if issubclass(cls, nn.Module) else ():
-        if not base.__module__.startswith(("torch.", "builtins")):
-            state |= {name: x for name, x in vars(base).items() if not name.startswith("_")}
-    return {name: x for name, x in state.items() if isinstance(x, list | dict | set | deque | Tensor | np.ndarray)}
+    for base in reversed(objects.users_classes(type(holder))):
+        for name, value in vars(base).items():
+            state.pop(name, None)
+            if isinstance(value, list | dict | set | deque | Tensor | np.ndarray) and not name.startswith("__"):
+                state[name] = value
+            elif hasattr(type(value), "cache_info"):
+                state[name] = MethodType(value.__wrapped__, holder)
+    return state

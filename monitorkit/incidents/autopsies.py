@@ -14,7 +14,8 @@ from monitorkit.sources.base import Sources
 
 _STAYED_FINITE = (
     "A replay with the same weights, batch and random state stayed finite. {} points to a nondeterministic kernel, "
-    "faulty hardware, state in the model's own attributes, or code that changes the gradients after backward."
+    "faulty hardware, state that has moved on since, such as a global counter, or code that changes the gradients "
+    "after backward."
 )
 _NOT_CALLED = "the loop called only parts of the model, or its batch could not be kept. Give `attach` a `step`"
 _MOVED_ON = "A replay stayed finite, but the weights had been updated since."

@@ -122,8 +122,9 @@ class Attachment:
         self._end_step_if_sat_out()
         self._step.batch = batch
         self._start_step()
+        is_new = not self._loop.continues_batch
         self._loop.tell("batch", batch)
-        self._loop.batches_seen += 1
+        self._loop.batches_seen += is_new
 
     def observe(self, loss: Tensor | float | None = None, optimizer: Any = None, *, last: bool = True) -> None:
         """Reads the gradients. It comes after a step's last backward, and before unscaling and clipping.

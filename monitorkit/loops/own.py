@@ -17,7 +17,7 @@ from monitorkit.diagnose.sites import Sites
 from monitorkit.distributed.topology import TENSOR_PARALLEL, is_dtensor
 from monitorkit.loop import Loop, Rerun
 from monitorkit.loops import wrappers
-from monitorkit.loops.tape import Tape, Taping, play
+from monitorkit.loops.tape import Tape, Taping
 
 Listener = Callable[..., None]
 
@@ -150,7 +150,9 @@ class OwnLoop(Loop):
             self._sites = self._sites or Sites(self.model)
             self.taping.tape = Tape(self.device, self._sites)
         tape = self.taping.tape
-        return Rerun(play, tape.script, precision, self.batches_seen, wrappers.stand_alone, (), tape.operands)
+        return Rerun(
+            tape.play, tape.script, precision, self.batches_seen, wrappers.stand_alone, (), tape.operands, tape.gaps
+        )
 
     @property
     def continues_batch(self) -> bool:  # type: ignore[override]

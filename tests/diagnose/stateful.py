@@ -5,7 +5,7 @@ import dataclasses
 import types
 import weakref
 from collections import deque
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -31,6 +31,14 @@ class Stateful(nn.Module):
 @dataclasses.dataclass(slots=True)
 class Slotted:
     value: float = 1.0
+
+
+class Annealer(Slotted):
+    def step(self):
+        return decay(self)
+
+    def reset(self):
+        self.value = 1.0
 
 
 def decay(holder, h=None):
@@ -100,7 +108,11 @@ def closure(module):
 
 def in_a_class(module):
     class Shared(nn.Module):
-        seen = []  # noqa: RUF012
+        _seen = []  # noqa: RUF012
+
+        @lru_cache(1)  # noqa: B019
+        def projection(self):
+            return torch.randn(WIDTH)
 
     return Shared()
 
@@ -133,6 +145,8 @@ KINDS = {
     "a deque": (lambda _: deque(maxlen=3), remember),
     "metrics in a dict": (lambda _: {"mean": torchmetrics.MeanMetric()}, measure),
     "a closure": (closure, lambda x, h: x()),
-    "a list in a class": (in_a_class, lambda x, h: remember(x.seen, h)),
+    "a list in a class": (in_a_class, lambda x, h: remember(x._seen, h)),
+    "a method's cache": (in_a_class, lambda x, h: x.projection()),
+    "a helper with step and reset": (lambda _: Annealer(), lambda x, h: x.step()),
     "weak references": (weakly, lambda x, h: decay(x[0]()) + decay(x[1])),
 }

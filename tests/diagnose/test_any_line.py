@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention.flex_attention import flex_attention
 
 import monitorkit
@@ -76,6 +77,50 @@ def test_a_nan_from_before_the_models_call_is_named_where_it_enters_and_hardware
     assert "from before the model's call" in verdict["text"]
 
 
+def accumulating(model, batch):
+    total, targets = torch.zeros(()), batch["x"].abs() + 3
+    h = model(batch["x"])
+    targets -= 2
+    total += (h[:, :4] * targets.log()).mean()
+    total += (h * batch["ok"][:, None]).square().sum(1).sqrt().log().mean()  # fault
+    return total
+
+
+def infinite_weights(model, batch):
+    weights = 1 / batch["ok"]
+    losses = weights * model(batch["x"]).square().sum(1)  # fault
+    return losses.mean()
+
+
+def from_numpy(model, batch):
+    values = model(batch["x"])[:, 0]
+    advantages = torch.tensor(np.where(batch["ok"].numpy(), 1, np.nan), dtype=torch.float32)  # fault
+    return (values * advantages).mean()
+
+
+def gradient_penalty(model, batch):
+    score, mixed = model(batch["x"]).mean(), batch["x"] * 0.5
+    mixed.requires_grad = True
+    (slope,) = torch.autograd.grad((model(mixed) * batch["ok"][:, None]).sum(), mixed, create_graph=True)
+    return score + slope.square().sum(1).sqrt().mean()  # fault
+
+
+@pytest.mark.parametrize("loss", [accumulating, infinite_weights, from_numpy, gradient_penalty])
+def test_a_loss_that_works_in_place_or_takes_values_from_elsewhere(loss):
+    verdict = examined(model := mlp(), lambda batch: loss(model, batch))
+    assert (verdict["line"], verdict["batch_idx"]) == (faulty_line(loss), BAD_STEP)
+
+
+def test_a_term_from_before_the_models_call_is_named_as_a_gap():
+    def regularised(batch):
+        penalty = (model[0].bias * batch["ok"].min()).square().sum().sqrt()
+        return model(batch["x"]).mean() + penalty
+
+    line = regularised.__code__.co_firstlineno + 2
+    verdict = examined(model := mlp(), regularised)
+    assert f"used at test_any_line.py:{line} was computed off the tape" in verdict["text"]
+
+
 def test_what_the_tape_does_not_cover_is_said():
     def hooked(batch):
         (h := model(batch["x"])).register_hook(lambda gradient: gradient / batch["ok"].min())
@@ -83,6 +128,13 @@ def test_what_the_tape_does_not_cover_is_said():
 
     text = examined(model := mlp(), hooked)["text"]
     assert ("It does not cover" in text, "hardware" in text) == (True, False)
+
+
+def test_a_compiled_loss_still_compiles_whole_and_once():
+    graphs = CompileCounterWithBackend("aot_eager")
+    loss = torch.compile(lambda h, ok: (h * ok[:, None]).square().sum(1).sqrt().mean(), backend=graphs, fullgraph=True)
+    verdict = examined(model := mlp(), lambda batch: loss(model(batch["x"]), batch["ok"]))
+    assert (graphs.frame_count, "give `attach` a `step`" in verdict["text"]) == (1, True)
 
 
 def test_the_doctors_probes_see_the_loss_too():

@@ -1,6 +1,8 @@
 """A replay runs on a copy, whatever the step changes. Each test also sees that there was one."""
 
+import csv
 import io
+import logging
 import queue
 import signal
 import sys
@@ -10,6 +12,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 from torch import nn
+from tqdm import tqdm
 
 import monitorkit
 from monitorkit import MonitorOrchestrator
@@ -173,6 +176,31 @@ def test_what_another_thread_changes_meanwhile_is_no_trace(caplog):
         cleanup.callback(SCRIPT.clear)
         train(model_with(lambda _: SCRIPT["prefetcher"], elsewhere), WATCHED)
     assert "No further step" not in caplog.text
+    assert_replayed()
+
+
+def test_a_counter_in_the_class_is_put_back(caplog):
+    class Counting(nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            type(self).calls += 1
+            return super().forward(x)
+
+    train(Counting(WIDTH, WIDTH), WATCHED)
+    assert (Counting.calls, "a replay changed `Counting.calls`" in caplog.text) == (5, True)
+
+
+def test_loggers_and_bars_that_the_step_writes_to_do_not_hear_it(caplog):
+    def tell(held, h):
+        held[0].warning("own row")
+        held[1].writerow(["row"])
+        held[2].update()
+        return 0
+
+    file, bar = io.StringIO(), tqdm(file=io.StringIO())
+    train(model_with(lambda _: (logging.getLogger("user"), csv.writer(file), bar), tell), WATCHED)
+    assert (caplog.text.count("own row"), file.getvalue().count("row"), bar.n) == (5, 5, 5)
     assert_replayed()
 
 

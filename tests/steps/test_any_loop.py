@@ -116,7 +116,9 @@ def judge(driver, world, steps, folder):
     for key in sorted(filter(re.compile(pattern).fullmatch, recorded), key=lambda key: (len(key), key)):
         totals = recorded[key] | totals
     lines = [line for record in folder.glob("*/record.jsonl") for line in read_lines(record)]
-    facts = {fact.number: fact for fact in world.facts if fact.number is not None}
+    # While a step waits for an optimizer that may have its turn, a backward with no update falls within it.
+    numbered = sorted((fact for fact in world.facts if fact.number is not None), key=lambda fact: fact.step.is_taken)
+    facts = {fact.number: fact for fact in numbered}
     assert totals.keys() <= facts.keys()
     for number, fact in facts.items():
         judge_total(totals.get(number), fact, log, is_after_clipping=driver == "attach alone")
