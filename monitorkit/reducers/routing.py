@@ -15,6 +15,7 @@ from monitorkit.reducers.base import Pending, Reducer, Workspace, invalid_counts
 from monitorkit.sources.base import Source
 from monitorkit.stats.summary import Summary, combine, empty
 
+_ROUNDING = 0.01  # of a sum of probabilities in bfloat16
 _STACKED = 1 << 24  # elements that may wait to be reduced together
 
 
@@ -118,8 +119,14 @@ def _loads(indices: Tensor, keep: Tensor | None, experts: int) -> Tensor:
 
 
 def _sums(logits: Tensor, keep: Tensor | None) -> dict[str, Tensor]:
-    log_z = logits.logsumexp(-1)
-    terms = torch.stack([log_z, torch.special.entr(logits.softmax(-1)).sum(-1), torch.ones_like(log_z)])
+    """Some routers return probabilities. Those have lost their log Z, which is then summed as exactly 0."""
+    is_share = (logits.amin(-1) >= 0) & ((logits.sum(-1) - 1).abs() < _ROUNDING)
+    are_shares = is_share.all(-1, keepdim=True)
+    log_z, shares = (
+        logits.logsumexp(-1).masked_fill(are_shares, 0),
+        logits.where(are_shares[..., None], logits.softmax(-1)),
+    )
+    terms = torch.stack([log_z, torch.special.entr(shares).sum(-1), torch.ones_like(log_z)])
     if keep is not None:
         terms = terms.where(keep[:, None].expand(-1, log_z.size(1) // len(keep)).flatten(), 0.0)
     return dict(zip(("log_zs", "entropies", "scored"), terms.sum(-1), strict=True))

@@ -293,7 +293,7 @@ _ROUTING = [
         "the mean logsumexp of a router's logits",
         ("log_zs", "scored"),
         lambda s: s["log_zs"] / s["scored"],
-        defined=routing.has_logits,
+        defined=routing.has_log_z,
     ),
 ]
 

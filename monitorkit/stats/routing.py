@@ -53,6 +53,10 @@ def has_logits(s: Summary) -> Tensor:
     return (s["count"] > 0) & (s["scored"] > 0)
 
 
+def has_log_z(s: Summary) -> Tensor:
+    return has_logits(s) & (s["log_zs"] != 0)
+
+
 def starved_experts(row: Mapping[str, Any]) -> str | None:
     if (histogram := row.get("load")) is None:
         return None

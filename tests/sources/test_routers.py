@@ -177,3 +177,28 @@ def test_on_a_device_it_reads_nothing_and_its_launches_do_not_grow_with_the_expe
     launches, host_reads = added(4)
     assert (launches <= 12 * 12, host_reads) == (True, 0), launches
     assert added(32) == [launches, 0]
+
+
+@pytest.mark.skipif(not hasattr(transformers, "Gemma4TextConfig"), reason="this transformers has no Gemma 4")
+def test_a_router_that_returns_probabilities_gets_their_entropy_and_no_log_z():
+    mixture = {"enable_moe_block": True, "num_experts": 16, "top_k_experts": 2, "moe_intermediate_size": 4}
+    per_layer = {"vocab_size_per_layer_input": 16, "hidden_size_per_layer_input": 8, "head_dim": 4}
+    sizes = {name: size for name, size in SIZES.items() if name != "num_experts_per_tok"}
+    task = Task(lambda: transformers.Gemma4ForCausalLM(transformers.Gemma4TextConfig(**sizes, **mixture, **per_layer)))
+    task.loss = lambda batch: task.net(**batch, labels=batch["input_ids"]).loss
+    router, outputs = task.net.model.layers[0].router, []
+    router.proj.weight.data *= 500
+    router.register_forward_hook(lambda *args: outputs.append(args[2][0].detach()))
+    record = fit(moe(), task, text(1))
+    entropy = torch.distributions.Categorical(outputs[0].double()).entropy().mean().item()
+    assert entropy < math.log(16) / 2
+    assert record["expert_load/routing_entropy/net.model.layers.0.router"] == {0: pytest.approx(entropy, rel=1e-4)}
+    assert "expert_load/router_log_z/net.model.layers.0.router" not in record
+
+
+@pytest.mark.parametrize(("level", "found"), [(-8, []), (-60, ["net.model.layers.1.mlp.gate"])])
+def test_logits_that_all_sink_are_a_finding_and_low_ones_are_not(level, found):
+    task = language_model("Mixtral")
+    task.net.model.layers[1].mlp.gate.register_forward_hook(lambda *args: (args[2][0] + level, *args[2][1:]))
+    fit(orchestrator := moe("monitorkit.every=1"), task, text(3))
+    assert [x["layer"] for x in monitorkit.findings(orchestrator.run_dir)] == found
