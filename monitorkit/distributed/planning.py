@@ -48,10 +48,22 @@ def _differs(job: Job, read: Read, topology: Topology) -> bool:
         return False
     if probe.kind == "numbers":
         return bool({"loss", "value"} & {*read.fields}) or (has_rule and not {*read.fields} <= _SAME_ON_ALL_RANKS)
-    if probe.source_info.is_per_sample or any(map(topology.is_split, read.layers)):
+    if probe.source_info.is_per_sample or any(topology.splits(layer, probe) for layer in read.layers):
         return True
     # Only DDP promises equal weights and gradients. Buffers are rank 0's, which is what DDP broadcasts.
     return has_rule and (topology.has_shards or probe.source_info.layers == "buffer" or probe.kind == "function")
+
+
+def _is_out_of_reach(job: Job, read: Read, topology: Topology) -> bool:
+    """Under DeepSpeed."""
+    source = read.probe.source_info
+    if job.spec.changes_step or source.reads_optimizer or not {"in_optimizer", "eps"}.isdisjoint(read.fields):
+        return True
+    is_in_partitions = bool(topology.zero) and read.probe.kind != "labels"
+    if source.is_gradient:
+        return not (is_in_partitions and source.is_weight_gradient and job.hook.per_optimizer)
+    is_partitioned = source.layers == "parameter" and any(hasattr(x, "ds_id") for x in current(read.layers))
+    return is_partitioned and not (is_in_partitions and source.is_weight)
 
 
 def _problem(job: Job, read: Read, topology: Topology) -> str | None:
@@ -60,17 +72,19 @@ def _problem(job: Job, read: Read, topology: Topology) -> str | None:
         return f"each rank would decide by itself, since {_CUT_OFF}"
     if topology.is_uneven and job.spec.changes_step and _differs(job, read, topology):
         return f"each rank would decide by itself, since {_UNEVEN}. Guard the gradients, which DDP keeps equal"
-    if owner := topology.owns_gradients:
-        is_partitioned = layers == "parameter" and any(hasattr(tensor, "ds_id") for tensor in current(read.layers))
-        reads_optimizer = probe.source_info.reads_optimizer or not {"in_optimizer", "eps"}.isdisjoint(read.fields)
-        if probe.source_info.is_gradient or reads_optimizer or is_partitioned or job.spec.changes_step:
+    if (owner := topology.owns_gradients) and _is_out_of_reach(job, read, topology):
+        if topology.zero:
             return (
-                f"{owner} keeps the gradients, the step, the optimizer's state and ZeRO-3's weights to itself. "
-                "Activations, the loss and metrics can be watched; for the rest use FSDP or DDP"
+                f"{owner} keeps the step and the optimizer's state to itself. Weights, gradients at the step, "
+                "activations and the loss can be watched; for the rest use FSDP or DDP"
             )
+        return (
+            f"{owner} keeps the gradients, the step, the optimizer's state and ZeRO-3's weights to itself. "
+            "Activations, the loss and metrics can be watched; for the rest use FSDP or DDP"
+        )
     if layers == "parameter" and any(layer.attribute == "_flat_param" for layer in read.layers):
         return "FSDP has merged the parameters into flat ones with no names; use FSDPStrategy(use_orig_params=True)"
-    split = [layer for layer in read.layers if topology.is_split(layer)]
+    split = [layer for layer in read.layers if topology.splits(layer, probe)]
     if probe.kind == "values" and (split or (topology.world > 1 and (layers == "module" or job.spec.rule))):
         return "exact percentiles would need every element on one rank; without `exact` they are within 1%"
     if probe.kind == "labels" and not (split and probe.is_sliced):

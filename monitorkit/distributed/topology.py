@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from monitorkit import compat
 from monitorkit.distributed.parts import FlatPart, MeshPart, Part
+from monitorkit.distributed.zero import ZeroShard, zero_shards
 from monitorkit.loop import Loop
 from monitorkit.plan.job import Probe
 from monitorkit.plan.layers import Inventory, Layer, current
@@ -44,6 +45,7 @@ class Topology:
     Attributes:
         data_parallel: The number of ranks that see different batches.
         has_shards: Whether any parameter is not a plain, whole tensor.
+        zero: The partitions of the parameters that DeepSpeed has, in a loop that sees its optimizer's steps.
         can_lend: Whether FSDP2 alone has sharded it, so that a whole weight is all that a rank lacks to run it.
         is_cut_off: Whether there are other ranks, but no process group to reach them by.
         is_uneven: Whether they are DDP's replicas under `join`, which may have left and so are never met.
@@ -61,13 +63,18 @@ class Topology:
         self._first_of_batch = not is_tensor_parallel or mesh.get_local_rank(TENSOR_PARALLEL) == 0
         self.data_parallel = self.world // self._tensor_parallel
         self.has_shards = self.can_lend = False
-        self._flat: dict[Layer, compat.FlatShard] = {}
+        self._reads_zero = loop.owns_gradients is not None and loop.is_told_late
+        self._flat: dict[Layer, compat.FlatShard | ZeroShard] = {}
+        self.zero: dict[Layer, ZeroShard] = {}
         self._regions: Regions | None = None
 
     def adopt(self, inventory: Inventory) -> None:
         """Learns how the model is sharded, and pins its sharded parameters: wrappers swap them out during a batch."""
-        flat = compat.flat_shards(self._wrapped)
+        zero = zero_shards(self._wrapped) if self._reads_zero else {}
+        flat = compat.flat_shards(self._wrapped) | {key: shard for key, shard in zero.items() if shard.has_weights}
         for layer, parameter in zip(inventory.parameter, current(inventory.parameter), strict=True):
+            if id(parameter) in zero:
+                self.zero[layer] = zero[id(parameter)]
             if is_dtensor(parameter) or id(parameter) in flat:
                 self.has_shards = True
                 layer.pinned = parameter
@@ -86,11 +93,19 @@ class Topology:
             return self._flat[layer].is_split
         return bool(_split_dims(layer.pinned))
 
-    def part(self, layer: Layer, tensor: Any) -> Part | None:
+    def splits(self, layer: Layer, probe: Probe) -> bool:
+        """Whether none has all of what this probe reads of it. ZeRO's first two stages split only the gradients."""
+        shard = self._shard(layer.whole, probe)
+        return self.is_split(layer) if shard is None else shard.is_split
+
+    def _shard(self, layer: Layer, probe: Probe) -> compat.FlatShard | ZeroShard | None:
+        return self._flat.get(layer) or (self.zero.get(layer) if probe.source_info.is_weight_gradient else None)
+
+    def part(self, layer: Layer, tensor: Any, probe: Probe) -> Part | None:
         """Where what `counted` gives lies in the whole tensor; `None` if it is the whole, in its own shape."""
         if _split_dims(tensor):
             return MeshPart(tensor.shape, tensor.device_mesh, tensor.placements)
-        shard = self._flat.get(layer)
+        shard = self._shard(layer, probe)
         return FlatPart(shard.shape or (1,), shard.start) if shard else None
 
     def counted(self, layer: Layer, tensor: Any, probe: Probe) -> Tensor | None:
@@ -117,7 +132,7 @@ class Topology:
                     "or parallelise with use_local_output=False so that it is a DTensor"
                 )
             owns = self._first_of_batch
-        elif shard := self._flat.get(layer):
+        elif shard := self._shard(layer, probe):
             owns = shard.is_first_copy
             if source.is_weight:
                 tensor = shard.weights()

@@ -144,15 +144,18 @@ class Attachment:
         if optimizer is not None and not self._is_closed and loop.unwrap(optimizer) not in loop.optimizers:
             raise ValueError("observe got an optimizer that holds none of the model's parameters")
         self._note_if_unannounced()
-        self._end_step_if_sat_out()
-        self._end_step_if_repeated(self._about_to_step(optimizer))
+        if not loop.owns_gradients:
+            self._end_step_if_sat_out()
+            self._end_step_if_repeated(self._about_to_step(optimizer))
         self._start_step()
         loop.has_observed = True
         with self._closing_on_error():
             loss = self._step.loss = None if loss is None else torch.as_tensor(loss)
             self._session.on(HOOKS["on_before_backward"], (loss,))
-            if last and not loop.is_within_window():
+            if last and not (loop.is_within_window() or loop.owns_gradients):  # DeepSpeed's are read at its step
                 self._read_gradients(self._about_to_step(optimizer))
+        if loop.steps_before_observe and self._step.stepped:
+            self._end_step()
 
     def _note_if_unannounced(self) -> None:
         """A loop that goes round the model's own call has its later steps begun as soon as the one before has ended."""
@@ -211,7 +214,7 @@ class Attachment:
             self._end_step()
         self._start_step()
         self._step.awaits_optimizer = False
-        if not (self._step.is_observed or self._step.stepped):
+        if not (self._step.is_observed or self._step.stepped or self._loop.owns_gradients):
             if self._reads_gradients:
                 self._session.note_caveat(AT_THE_STEP)
             self._session.on(HOOKS["on_before_backward"], (None,))
@@ -225,7 +228,7 @@ class Attachment:
         elif self._is_in_step and optimizer in optimizers:
             self._last_to_step = optimizers.index(optimizer)
             step.stepped.add(self._last_to_step)
-            if step.stepped.issuperset(self._awaited()):
+            if step.stepped.issuperset(self._awaited()) and not self._loop.steps_before_observe:
                 self._end_step()
 
     def _is_active(self, index: int) -> bool:

@@ -54,7 +54,7 @@ class OwnLoop(Loop):
         scaler: Any,
         compute_loss: Callable[[Any], Any] | None,
     ) -> None:
-        self._inner = {name: wrappers.inner_model(model) for name, model in models.items()}
+        self._inner = {name: self._named_part(model) for name, model in models.items()}
         super().__init__(nn.ModuleDict(self._inner) if len(models) > 1 else next(iter(self._inner.values())))
         self.given, self.given_optimizers, self.compute_loss = list(models.values()), optimizers, compute_loss
         self.taping = Taping()
@@ -76,6 +76,15 @@ class OwnLoop(Loop):
         self.should_stop = self.has_failed = self.is_alone = self.is_in_inference = False
         self.is_in_deferred_forward = self.has_observed = False
         self.listeners: dict[str, Listener] = {}
+
+    @staticmethod
+    def _named_part(model: nn.Module) -> nn.Module:
+        return wrappers.inner_model(model)
+
+    @property
+    def steps_before_observe(self) -> bool:
+        """As DeepSpeed does under Accelerate."""
+        return any(map(wrappers.steps_in_backward, self._wrappers.values()))
 
     @property
     def is_evaluating(self) -> bool:  # type: ignore[override]
@@ -115,7 +124,7 @@ class OwnLoop(Loop):
         return any(map(compat.has_entered_join, self._replicas))
 
     def remarks(self) -> Sequence[str]:
-        return [AT_THE_STEP]
+        return () if self.owns_gradients else [AT_THE_STEP]
 
     def why_no_loss(self) -> str:
         return (

@@ -20,7 +20,7 @@ from monitorkit.loop import Rerun
 from monitorkit.loops.arguments import config_of, warn_if_job_is_left_out
 from monitorkit.loops.attachment import Attachment
 from monitorkit.loops.own import OwnLoop
-from monitorkit.loops.wrappers import stand_alone
+from monitorkit.loops.wrappers import inner_model, is_a, stand_alone
 from monitorkit.messages import log
 from monitorkit.patching import patched
 from monitorkit.sinks.plain import active_wandb_run
@@ -213,6 +213,11 @@ class _TrainerLoop(OwnLoop):
         self.own_compute_loss = trainer.compute_loss
         self.is_in_training_step = False
         self.loss_arguments: Any = None  # those of the step's `compute_loss`, but for the batch
+
+    @staticmethod
+    def _named_part(model: Any) -> Any:
+        """So that the keys are the same with DeepSpeed as without."""
+        return inner_model(model.module if is_a(model, "DeepSpeedEngine") else model)
 
     def remarks(self) -> Sequence[str]:
         return ()

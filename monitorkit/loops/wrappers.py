@@ -51,9 +51,13 @@ def is_accumulating(optimizer: Any) -> bool:
     return is_a(optimizer, "AcceleratedOptimizer") and not optimizer.gradient_state.sync_gradients
 
 
+def steps_in_backward(optimizer: Any) -> bool:
+    return is_a(optimizer, "DeepSpeedOptimizerWrapper")
+
+
 def look_up_step(optimizer: Any) -> None:
     """Under a scaler, Accelerate calls the `step` that it found at the start, and would go round a guard's gate."""
-    if is_a(optimizer, "AcceleratedOptimizer"):
+    if is_a(optimizer, "AcceleratedOptimizer") and not steps_in_backward(optimizer):
         optimizer.__setstate__({})
 
 

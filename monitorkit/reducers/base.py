@@ -144,7 +144,7 @@ class Reducer(ABC):
             for whole, tensor in zip(wholes, tensors, strict=True):
                 try:
                     if tensor is not None and (own := self.counted(whole, tensor)) is not None and own.numel():
-                        self.add_parts(whole, own, factor, self.workspace.topology.part(whole, tensor))
+                        self.add_parts(whole, own, factor, self.workspace.topology.part(whole, tensor, self.probe))
                 except Exception as error:
                     for layer in self.parts[whole]:
                         self.fail(layer, error)

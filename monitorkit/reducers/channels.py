@@ -33,7 +33,7 @@ class Channels(Reducer):
         self._parts: dict[Layer, Part | None] = {}
 
     def counted(self, layer: Layer, tensor: Tensor) -> Tensor | None:
-        self._parts[layer] = self.workspace.topology.part(layer, tensor)
+        self._parts[layer] = self.workspace.topology.part(layer, tensor, self.probe)
         return super().counted(layer, tensor)
 
     def add(self, layer: Layer, tensor: Tensor, keep: Tensor | None) -> None:

@@ -60,7 +60,7 @@ class Gate:
         self._evaluations = 0
         self._backup: list[Tensor] | None = None
         self._evaluates_twice = False
-        self._is_known = type(optimizer).step.__module__.startswith("torch.")
+        self._is_known = getattr(type(optimizer), "step", self).__module__.startswith("torch.")
         self._patches.enter_context(patched_step(optimizer, self._gated_step(optimizer.step)))
         if compat.takes_step_hooks(optimizer):
             self._patches.enter_context(optimizer.register_step_pre_hook(self._before_any_step))

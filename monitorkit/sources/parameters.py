@@ -3,8 +3,11 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from monitorkit.devices import upload
+from monitorkit.distributed.zero import loss_scale_of
 from monitorkit.optimizers import held_by
 from monitorkit.plan.job import Job, Probe
 from monitorkit.plan.layers import Layer, current
@@ -44,13 +47,18 @@ class Gradients(Source):
         self._unheld: dict[Layer, Tensor] = {}  # the parameters that no optimizer holds
 
     def prepare(self, job: Job, probe: Probe, fields: Collection[str], layers: Sequence[Layer]) -> None:
-        if probe.optimizer == 0 and self.optimizers:
+        if probe.optimizer == 0 and self.optimizers and not self.context.topology.zero:
             held = held_by(*self.optimizers)
             for layer, parameter in zip(layers, current(layers), strict=True):
                 if parameter is not None and id(parameter) not in held:
                     self._unheld[layer] = parameter
 
     def read_all(self, layers: Sequence[Layer], probe: Probe, hook: str) -> Iterator[Tensors]:
+        if shards := self.context.topology.zero:
+            scale = loss_scale_of(self.optimizers[0])
+            factor = None if scale == 1 else upload(1 / scale, self.context.loop.device, torch.float32)
+            yield Tensors([shards[layer].gradient() if layer in shards else None for layer in layers], factor)
+            return
         parameters, loss_scale = current(layers), self.context.loss_scale
         self.absent.update(layer for layer, parameter in self._unheld.items() if parameter.grad is not None)
         for index, ids in self._owners(parameters, probe).items():
@@ -68,6 +76,8 @@ class Gradients(Source):
         return layer.pinned if is_elsewhere and layer.pinned is not None and layer.pinned.requires_grad else gradient
 
     def expected(self, layers: Sequence[Layer], probe: Probe) -> Sequence[Tensor | None]:
+        if shards := self.context.topology.zero:
+            return [x.tensor if x in shards and shards[x].numel and shards[x].has_gradient() else None for x in layers]
         parameters = current(layers)
         read = set().union(*self._owners(parameters, probe).values())
         return [p if p is not None and p.requires_grad and id(p) in read else None for p in parameters]

@@ -3,8 +3,8 @@
 _FUSED_HEAD = {"quiet under observers": "TRL computes the loss without calling the head, so log_z warns of no value"}
 _NEVER_CALLED = dict.fromkeys(["probed", "line"], "the library calls the policy's parts and never the policy")
 _SHARDED = dict.fromkeys(
-    ["true norm", "quiet under observers", "quiet under doctor", "probed", "unchanged under autopsy", "line"],
-    "the gradients in DeepSpeed's partitions are not read",
+    ["quiet under observers", "probed", "unchanged under autopsy", "line"],
+    "DeepSpeed keeps the step and the optimizer's state to itself",
 )
 
 AWAITED = {
