@@ -16,6 +16,7 @@ _DIR = "a launch's folder, or a folder above it, whose latest launch is read"
 _DIRS = f"{_DIR}; or the folder of a Hydra sweep"
 _FOUND_PROBLEMS = 3  # an exit status; 1 is an unreadable record, and 2 is a mistake in the arguments
 _INTERRUPTED = 130
+_MOST_SECS = 60
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -80,6 +81,13 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("--json", action="store_true", help="as an object, with every tensor")
     inspect.set_defaults(run=_inspect)
 
+    selftest = commands.add_parser(
+        "selftest", help="check the kernels, a guard and a replay here, and time the presets"
+    )
+    selftest.add_argument("--device", help="such as cpu or cuda:1; default: the accelerator, if there is one")
+    selftest.add_argument("--secs", type=float, default=3, help="for which each preset is timed; default: %(default)s")
+    selftest.set_defaults(run=_selftest)
+
     workspace = commands.add_parser("workspace", help="save a W&B view that lays out a run's monitors")
     workspace.add_argument("dir", type=Path, metavar="DIR", help=_DIR)
     workspace.add_argument("--entity", default=os.getenv("WANDB_ENTITY"), help="default: $WANDB_ENTITY")
@@ -134,6 +142,17 @@ def _inspect(args: argparse.Namespace) -> None:
         raise ValueError("--top takes a positive number.")
     found = checkpoints.compare(args.first, args.second) if args.second else checkpoints.inspect(args.first)
     print(json.dumps(found._asdict(), indent=2) if args.json else checkpoints.as_text(found, args.top))
+
+
+def _selftest(args: argparse.Namespace) -> None:
+    from monitorkit.selftest.table import selftest
+
+    if not 0 <= args.secs <= _MOST_SECS:
+        raise ValueError(f"--secs takes a number from 0 to {_MOST_SECS}.")
+    text, has_passed = selftest(args.device, args.secs)
+    print(text)
+    if not has_passed:
+        sys.exit(_FOUND_PROBLEMS)
 
 
 def _workspace(args: argparse.Namespace) -> None:

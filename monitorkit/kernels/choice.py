@@ -9,11 +9,9 @@ from torch import Tensor
 
 from monitorkit.kernels.backend import Backend, Summarizer
 from monitorkit.kernels.rows import by_owner
+from monitorkit.kernels.stored import stored_choice
 from monitorkit.stats.catalog import STATS
 from monitorkit.stats.distribution import BUCKETS
-
-# A faulty kernel can kill a run. This turns true once `make test-gpu` has passed on a real GPU.
-AUTO_TAKES_TRITON = False
 
 
 def why_not_triton(device: torch.device) -> str | None:
@@ -25,7 +23,8 @@ def why_not_triton(device: torch.device) -> str | None:
 
 
 def choose_backend(name: str, device: torch.device, warn: Callable[[str], None]) -> Backend:
-    is_wanted = name == "triton" or (name == "auto" and AUTO_TAKES_TRITON and device.type == "cuda")
+    # A faulty kernel can kill a run, so `auto` goes by what `monitorkit selftest` has found on this machine.
+    is_wanted = name == "triton" or (name == "auto" and device.type == "cuda" and stored_choice(device) == "triton")
     if not is_wanted or why_not_triton(device):
         return Backend()
     try:

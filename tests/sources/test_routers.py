@@ -136,11 +136,14 @@ def test_dead_experts_are_named_within_150_steps_of_the_collapse(caplog):
     assert "Experts 1, 3, of 4, got almost no tokens." in finding["text"]
 
 
-@pytest.mark.parametrize(("bias", "tokens", "verdict"), [((0, 0, 0, -1), 16, "ok"), ((9, 9, 0, 0), 1, "unchecked")])
-def test_a_balanced_router_or_too_few_tokens_raise_no_alarm(bias, tokens, verdict, caplog):
+@pytest.mark.parametrize(
+    ("bias", "tokens", "unchecked"), [((0, 0, 0, -1), 16, []), ((9, 9, 0, 0), 1, ["dead_experts"])]
+)
+def test_a_balanced_router_or_too_few_tokens_raise_no_alarm(bias, tokens, unchecked, caplog):
     orchestrator = moe()
     fit(orchestrator, resting(lambda: Mixture(bias)), batches(110, (tokens, 4)))
-    assert (assess(orchestrator.run_dir).verdict, warnings_in(caplog)) == (verdict, [])
+    assessment = assess(orchestrator.run_dir)
+    assert (assessment.findings, list(assessment.unchecked), warnings_in(caplog)) == ([], unchecked, [])
 
 
 def test_a_model_without_routers_is_told_so():
@@ -151,7 +154,7 @@ def test_a_model_without_routers_is_told_so():
 def test_48_layers_of_128_experts_fit_the_default_keys():
     with torch.device("meta"):
         task = language_model("Qwen3Moe", num_hidden_layers=48, num_experts=128)
-    assert moe().describe(task).startswith("4 monitors, 288 chart keys")
+    assert moe().describe(task).startswith("5 monitors, 288 chart keys")
 
 
 class Fused(nn.Module):

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, note, seed, settings
+from hypothesis import HealthCheck, Phase, note, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
@@ -164,6 +164,7 @@ def test_totals_are_true_and_skips_are_real_in_any_loop(driver):
         max_examples=int(os.getenv("LOOPS", 8)),
         stateful_step_count=20,
         deadline=None,
+        phases=[Phase.generate],  # shrinking a loop takes minutes, and one of 20 rules can be read as it is
         report_multiple_bugs=False,
         database=None,
         suppress_health_check=list(HealthCheck),

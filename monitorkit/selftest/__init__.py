@@ -1,0 +1,1 @@
+"""`monitorkit selftest`: whether monitorkit is right on this machine, and what it costs there."""
