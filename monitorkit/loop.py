@@ -104,6 +104,9 @@ class Loop:
     def note_new_step(self, optimizer: Optimizer) -> None:
         """Is told that the optimizer's `step` method has been wrapped, or unwrapped."""
 
+    def note_newcomer(self, optimizer: Optimizer) -> None:
+        """Is told that an optimizer of the model's, which it has not known, is about to step."""
+
     def before_step(self, optimizer: Optimizer) -> None:
         """Is told that an optimizer's step has begun, and that its gradients are final."""
 

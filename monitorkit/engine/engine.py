@@ -223,7 +223,8 @@ class Engine:
 
     def abandon_turn(self) -> bool:
         """Drops them instead. Tells whether another plan can still take them."""
-        return self._turns is None or self._turns.abandon()
+        with plain_math(self.sources.loop.device):
+            return self._turns is None or self._turns.abandon()
 
     def note_twin(self, optimizer: Any) -> None:
         """The optimizer that steps has taken the place of the one that was announced, with the same parameters."""

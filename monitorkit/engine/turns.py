@@ -153,7 +153,7 @@ class Turns:
                 f"{self._optimizers.title(0)} and those that step with it."
             )
         held = {monitor: share for monitor, share in self._held.items() if monitor.job.optimizer in members}
-        self._guards.partners = []
+        self._guards.end_turn()
         self._open_turn()
         self._submit(self._merged(held, members))
 
@@ -167,6 +167,8 @@ class Turns:
 
     def abandon(self) -> bool:
         """Drops the turn's readings, which have missed something. Tells whether they can still be taken again."""
+        if self._loop.forwards != self._forwards:
+            self.end_turn()  # it has missed nothing: the surprise belongs to the next
         self._pipeline.withdraw([monitor for monitor, _ in self._judged])
         self._open_turn()
         is_clipped = self._since_backward is not None and not self.is_after_backward()

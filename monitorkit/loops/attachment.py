@@ -21,6 +21,7 @@ from monitorkit.hooks import HOOKS
 from monitorkit.loops import leftovers
 from monitorkit.loops.own import AT_THE_STEP, OwnLoop
 from monitorkit.messages import Messages
+from monitorkit.optimizers import held_by
 from monitorkit.session.session import Launch, Session
 from monitorkit.sinks.base import Sink
 from monitorkit.sinks.record import new_launch
@@ -45,6 +46,7 @@ class _Step:
     Attributes:
         batch, loss: The latest.
         announced: The optimizers that `observe` took to be about to step.
+        forwards: The loop's count of forward passes when the latest of those in `stepped` did so.
         awaits_optimizer: None has stepped since the latest `observe`.
         latecomer: An optimizer that steps on the gradients of the step before, which did not wait for it.
     """
@@ -55,6 +57,7 @@ class _Step:
     is_observed: bool = False
     announced: set[int] = field(default_factory=set)
     stepped: set[int] = field(default_factory=set)
+    forwards: int = 0
     awaits_optimizer: bool = False
     latecomer: Optimizer | None = None
 
@@ -97,7 +100,9 @@ class Attachment:
             for hook in hooks:
                 hook.attach()
                 cleanup.callback(hook.detach)
-        self._loop.listeners.update(before_step=self._before_step, after_step=self._after_step)
+        self._loop.listeners.update(
+            newcomer=self._on_newcomer, before_step=self._before_step, after_step=self._after_step
+        )
 
     @property
     def run_dir(self) -> Path:
@@ -201,6 +206,15 @@ class Attachment:
         if stepped and all(any(optimizers.are_partners(x, y) for y in stepped) for x in self._awaited()):
             self._end_step()
 
+    def _on_newcomer(self, optimizer: Optimizer) -> None:
+        """One that takes over from an optimizer that has stepped, after a further forward pass, begins a new step."""
+        step, optimizers = self._step, self._loop.optimizers
+        stepped = held_by(*(optimizers[index] for index in step.stepped))
+        if step.forwards < self._loop.forwards and not stepped.isdisjoint(held_by(optimizer)):
+            self._end_step()
+            self._loop.has_missed_forward = self._step.has_run_forward = True
+            self._start_step()
+
     def _before_step(self, optimizer: Optimizer) -> None:
         index, step = self._loop.optimizers.index(optimizer), self._step
         self._loop.taping.end()
@@ -228,6 +242,7 @@ class Attachment:
         elif self._is_in_step and optimizer in optimizers:
             self._last_to_step = optimizers.index(optimizer)
             step.stepped.add(self._last_to_step)
+            step.forwards = self._loop.forwards
             if step.stepped.issuperset(self._awaited()) and not self._loop.steps_before_observe:
                 self._end_step()
 

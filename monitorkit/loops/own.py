@@ -36,7 +36,7 @@ class OwnLoop(Loop):
         is_in_deferred_forward: The model is being called within backward, and this step has not called it with
             gradients before. Gradient caching does so, to fit a contrastive loss's large batch.
         is_alone: It is being closed where the other ranks cannot be counted on.
-        listeners: Who is told of each `batch`, `fetch`, `optimization`, `before_step` and `after_step`.
+        listeners: Who is told of each `batch`, `fetch`, `optimization`, `newcomer`, `before_step` and `after_step`.
     """
 
     is_running = is_told_late = True
@@ -109,6 +109,9 @@ class OwnLoop(Loop):
 
     def note_new_step(self, optimizer: Optimizer) -> None:
         wrappers.look_up_step(self._wrappers.get(optimizer))
+
+    def note_newcomer(self, optimizer: Optimizer) -> None:
+        self.tell("newcomer", optimizer)
 
     def before_step(self, optimizer: Optimizer) -> None:
         self.tell("before_step", optimizer)

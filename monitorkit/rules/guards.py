@@ -91,6 +91,12 @@ class Guards:
         self._obeyed.discard(job)
         self._bad_batch.append(verdict.is_bad_batch)
 
+    def end_turn(self) -> None:
+        """A verdict on gradients that has been obeyed does not bind the steps on a later backward."""
+        self.partners = []
+        for job in [job for job in self._obeyed if job.spec.source_info.layers == "parameter"]:
+            self._rulings.pop(job, None)
+
     def _binding(self, optimizer: int) -> dict[Job, list[_Ruling]]:
         """A verdict on one optimizer's parameters binds it and its partners; any other binds them all."""
         bound = (None, *self.partners) if optimizer in self.partners else (None, optimizer)

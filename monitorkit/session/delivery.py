@@ -145,6 +145,8 @@ class Delivery:
             self._messages.once(text, topic=(job, logging.WARNING), level=logging.INFO)
             return
         source, own = sources[spec.source], job.own_read
+        if (job.optimizer or 0) >= max(len(sources.optimizers), 1):
+            return  # its optimizer has since been replaced, along with others
         if len(sources.optimizers) > 1 and all(x is None for x in source.expected(own.layers, own.probe)):
             return  # its layers are another optimizer's
         reason = source.why_no_value(job)

@@ -154,6 +154,7 @@ class Follower:
             self._foreign.add(optimizer)
             return False
 
+        loop.note_newcomer(optimizer)
         replaced = self._replaced_by(optimizer, own, model)
         is_twin = len(replaced) == 1 and held_by(*replaced) == own and loop.is_told_late
         followed = [x for x in self._optimizers if x not in replaced]

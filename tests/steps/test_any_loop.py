@@ -8,15 +8,18 @@ import math
 import os
 import re
 import tempfile
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, Phase, note, seed, settings
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
 from monitorkit import MonitorError
+from monitorkit.loops.own import AT_THE_STEP
 from monitorkit.report.load import read_lines
 from tests.steps.programs import LAYERS, MAX_NORM, OPTIMIZERS, Step, World, run_attached, run_in_lightning
 from tests.support.training import series
@@ -116,36 +119,46 @@ def judge(driver, world, steps, folder):
     for key in sorted(filter(re.compile(pattern).fullmatch, recorded), key=lambda key: (len(key), key)):
         totals = recorded[key] | totals
     lines = [line for record in folder.glob("*/record.jsonl") for line in read_lines(record)]
-    # While a step waits for an optimizer that may have its turn, a backward with no update falls within it.
-    numbered = sorted((fact for fact in world.facts if fact.number is not None), key=lambda fact: fact.step.is_taken)
-    facts = {fact.number: fact for fact in numbered}
-    assert totals.keys() <= facts.keys()
-    for number, fact in facts.items():
-        judge_total(totals.get(number), fact, log, is_after_clipping=driver == "attach alone")
-        judge_skip([line for line in lines if line.get("skipped") and line["step"] == number], fact)
+    # While a step waits for an optimizer that may have its turn, further backwards fall within it, as a GAN's do.
+    by_number = defaultdict(list)
+    for fact in world.facts:
+        by_number[fact.number].append(fact)
+    by_number.pop(None, None)
+    assert totals.keys() <= by_number.keys()
+    # A loop that observes may still have some steps read after clipping, if the record says so.
+    is_said = any(line.get("text") == AT_THE_STEP for line in lines)
+    clippings = [True] if driver == "attach alone" else [False, is_said]
+    for number, facts in by_number.items():
+        turns = [fact for fact in facts if fact.step.is_taken] or facts
+        assert any(is_true(totals.get(number), fact, log, clippings) for fact in turns), (totals.get(number), turns)
+        judge_skips([line for line in lines if line.get("skipped") and line["step"] == number], turns)
 
 
-def judge_total(total, fact, log, is_after_clipping):
+def is_true(total, fact, log, clippings):
     if total is None:
-        assert not fact.step.is_taken or re.search(rf"step {fact.number}\b.* lacks some values", log), fact
-    elif not fact.step.is_taken and "grad_norm leaves out" in log:
-        pass  # only a step can show that a new optimizer holds them
-    elif math.isnan(fact.norm):
-        assert math.isnan(total), fact
-    else:
-        is_clipped = is_after_clipping and fact.step.clips
-        assert total == pytest.approx(min(fact.norm, MAX_NORM) if is_clipped else fact.norm, rel=1e-3), fact
+        return not fact.step.is_taken or re.search(rf"step {fact.number}\b.* lacks some values", log)
+    if not fact.step.is_taken and "grad_norm leaves out" in log:
+        return True  # only a step can show that a new optimizer holds them
+    true = [min(fact.norm, MAX_NORM) if is_after and fact.step.clips else fact.norm for is_after in clippings]
+    return total in [pytest.approx(norm, rel=1e-3, nan_ok=True) for norm in true]
 
 
-def judge_skip(said, fact):
-    if not math.isnan(fact.norm):
-        assert not said, fact
-        assert all(fact.moved) or not fact.step.is_taken, fact
-    elif any(fact.moved):  # an optimizer came that nothing had told of, after the others had stepped
-        assert all(line["optimizers"] for line in said), fact
-        assert said or fact.has_scaler, fact
-    elif fact.step.is_taken and not fact.has_scaler:
-        assert said, fact
+def judge_skips(said, turns):
+    assert not said or any(math.isnan(fact.norm) for fact in turns), turns
+    for fact in turns:
+        if not math.isnan(fact.norm):
+            assert all(fact.moved) or not fact.step.is_taken, fact
+        elif any(fact.moved):  # an optimizer came that nothing had told of, after the others had stepped
+            assert all(line["optimizers"] for line in said), fact
+            assert said or fact.has_scaler, fact
+        elif fact.step.is_taken and not fact.has_scaler:
+            assert said, fact
+
+
+@pytest.fixture(autouse=True)
+def _same_loops_every_time(monkeypatch):
+    """Hypothesis would mix in the constants of whichever modules happen to be loaded."""
+    monkeypatch.setattr(providers, "_get_local_constants", providers.Constants)
 
 
 @pytest.fixture(autouse=True)

@@ -153,3 +153,18 @@ def test_the_recorder_keeps_each_of_the_losses_that_share_their_memory():
     assert [frame["stats"]["loss"][0] for frame in ring if frame["source"] == "run"] == pytest.approx(
         losses, nan_ok=True
     )
+
+
+def test_a_verdict_on_an_old_optimizers_gradients_does_not_skip_its_successors_step():
+    """The first layer's optimizer never steps, so the step with the NaN is still open when the new one comes."""
+    model = mlp()
+    idle, old = (torch.optim.SGD(model[index].parameters(), 0.1) for index in (0, 2))
+    with attach(model, [old, idle]):
+        (loss_of(model) * math.nan).backward()
+        old.step()
+        model.zero_grad()
+        loss_of(model).backward()
+        true, before = norm_of(model.parameters()), copy_of(model)
+        torch.optim.SGD(model.parameters(), 0.1).step()
+    assert all(moved(model, before))
+    assert recorded()[1] == true
