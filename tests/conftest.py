@@ -1,4 +1,5 @@
 import copy
+import gc
 import os
 
 os.environ["WANDB_MODE"] = "offline"
@@ -40,6 +41,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _small_heap():
+    """Each collection, and each search for optimizers, would otherwise walk all that earlier tests have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 _COMPOSED = {}

@@ -3,6 +3,7 @@
 Runs the cases for that many ranks in turn, each in a folder of its own under the current one.
 """
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -47,6 +48,7 @@ def main(ranks, pattern=""):
     warnings.simplefilter("ignore")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     # A fork saves each rank the seconds that the imports take.
+    gc.freeze()
     fork = multiprocessing.get_context("fork")
     workers = [
         fork.Process(target=run_rank, args=(Path.cwd(), rank, int(ranks), pattern)) for rank in range(int(ranks))

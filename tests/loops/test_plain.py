@@ -170,7 +170,7 @@ def test_a_guard_says_that_it_cannot_see_a_tensor_outside_the_model(caplog):
     assert "holds 1 tensor that the model does not" in warnings_in(caplog)[0]
 
 
-def test_with_a_step_function_the_autopsy_reaches_the_loss_and_without_one_it_says_so():
+def test_the_autopsy_reaches_the_loss_and_with_a_step_function_the_batchs_ids_too():
     def examined(**options):
         model, optimizer = parts()
 
@@ -185,7 +185,7 @@ def test_with_a_step_function_the_autopsy_reaches_the_loss_and_without_one_it_sa
         return verdicts(monitor.run_dir)[0]
 
     assert [examined(step=True)[key] for key in ("op", "ids")] == ["sqrt", ["d"]]
-    assert "could not see the loss" in examined()["text"]
+    assert [examined()[key] for key in ("op", "samples", "ids")] == ["sqrt", [3], None]
 
 
 def test_the_doctor_hears_a_loss_that_lies_outside_the_model():

@@ -3,7 +3,6 @@
 For a long search: `LOOPS=5000 pytest tests/steps/test_any_loop.py --timeout 0`, with any `LOOPS_SEED`.
 """
 
-import gc
 import math
 import os
 import re
@@ -159,15 +158,6 @@ def judge_skips(said, turns):
 def _same_loops_every_time(monkeypatch):
     """Hypothesis would mix in the constants of whichever modules happen to be loaded."""
     monkeypatch.setattr(providers, "_get_local_constants", providers.Constants)
-
-
-@pytest.fixture(autouse=True)
-def _small_heap():
-    """Each search for optimizers would otherwise walk all that the test process has imported."""
-    gc.collect()
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.mark.filterwarnings("ignore")

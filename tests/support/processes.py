@@ -1,6 +1,7 @@
 """Runs programs the way a user does: in a process of their own."""
 
 import atexit
+import gc
 import multiprocessing
 import os
 import runpy
@@ -88,6 +89,7 @@ def run_recipe(script: Path, *args: str | Path, env=None, exit_code: int = 0, ti
 
 
 def _as_main(argv: list[str], env: Mapping[str, str], log: str) -> None:
+    gc.freeze()  # the libraries that the fork has brought along
     os.setsid()
     os.environ.clear()
     os.environ.update(env)
