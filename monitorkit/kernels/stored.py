@@ -36,7 +36,8 @@ def _choices() -> dict[str, str]:
 
 
 def stored_choice(device: torch.device) -> str | None:
-    return _choices().get(setting(device))
+    choices = _choices()
+    return choices.get(setting(device)) if choices else None
 
 
 def store_choice(device: torch.device, backend: str) -> None:
